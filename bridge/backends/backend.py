@@ -1,0 +1,65 @@
+"""The compiler's pipeline, which all devices share."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from ..codegen.kernel import LoopKernel
+from ..ir import Graph, Node, Origin
+from ..ir.evaluate import Array
+from ..ir.verify import verify
+from ..passes.decompose import decompose
+from ..passes.epilogues import EPILOGUES
+from ..passes.simplify import simplify
+from .builtin import BUILTIN
+from .library import Call, Library
+from .lowering import lower
+from .plan import native_plan
+from .schedule import schedule
+
+# Passes that only make a graph faster, by the names under which they can be skipped.
+OPTIONAL_PASSES = {"simplify": simplify, "epilogues": EPILOGUES}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Any
+    kernels: Sequence[tuple[str, Sequence[Origin]]]  # for each step
+
+    def run(self, inputs: Sequence[Array]) -> list[Array] | None:
+        """The outputs, or None if it was not compiled for these inputs. Updates are in place."""
+        outputs: list[Array] | None = self.executable.try_run(inputs)
+        return outputs
+
+
+class Backend(abc.ABC):
+    native: ModuleType  # the extension that holds the executor and this device's kernels
+    device: Any
+    library: Library
+
+    @abc.abstractmethod
+    def compile_loop(self, kernel: LoopKernel) -> Call: ...
+
+    def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
+        """`skip` has optional passes, and the kernels or source ops to run as loops instead."""
+
+        def has_kernel(node: Node) -> bool:
+            request = self.library.request(node)
+            return request is not None and {request.kernel, *node.origins}.isdisjoint(skip)
+
+        def run(name: str, graph: Graph) -> Graph:
+            return graph if name in skip else OPTIONAL_PASSES[name](graph)
+
+        graph = run("simplify", decompose(graph, keep=has_kernel))
+        graph = decompose(run("epilogues", graph), keep=has_kernel)
+        verify(graph)
+        lowered = lower(graph, Library(BUILTIN, self.library))
+        ordered = schedule(lowered)
+        calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
+        plan = native_plan(self.native, graph, lowered, ordered, calls)
+        kernels = [(c.kernel, sorted(c.origins, key=lambda o: o.position)) for c in calls]
+        return Compiled(self.native.Executable(plan, self.device), kernels)

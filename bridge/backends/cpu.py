@@ -1,0 +1,26 @@
+"""The CPU backend: oneDNN for products and convolutions, LLVM for the rest."""
+
+from .. import native
+from ..codegen.kernel import LoopKernel
+from ..codegen.llvm.jit import Target, jit_for
+from ..codegen.llvm.nest import render
+from ..codegen.memory import Strided
+from .backend import Backend
+from .library import Call
+from .onednn import ONEDNN
+
+
+class CpuBackend(Backend):
+    library = ONEDNN
+
+    def __init__(self, threads: int, target: Target | None = None) -> None:
+        self.native = native.load_executor()
+        self.device = self.native.CpuDevice(threads)
+        self.jit = jit_for(target or Target.host())
+
+    def compile_loop(self, kernel: LoopKernel) -> Call:
+        text, buffers, parameters, tasks, work = render(kernel, self.jit.target.lanes)
+        operands = {str(slot): Strided(buffer, (), ()) for slot, buffer in enumerate(buffers)}
+        sizes = {"parameters": tuple(parameters), "tasks": (tasks,), "work": (work,)}
+        address = {"address": self.jit.address_of(text)}
+        return Call("loop", operands, {}, sizes, address, kernel.origins)

@@ -1,0 +1,96 @@
+"""Hand-written kernels: how a backend says which ops it has one for, and how to call it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ..codegen.memory import Buffer, Strided
+from ..ir import Node, Origin, Shape, Value
+from ..ir.graph import Op
+
+Order: TypeAlias = Callable[[int], Sequence[int]]  # from a rank, its axes from the outermost
+
+
+def row_major(rank: int) -> Sequence[int]:
+    return range(rank)
+
+
+def channels_last(rank: int) -> Sequence[int]:
+    return (0, *range(2, rank), 1)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A kernel's input or output, and the layout that it wants."""
+
+    value: Value
+    order: Order | None = None  # None: whatever the producer finds natural, or else row-major
+    accepts: Callable[[Strided], bool] = Strided.is_nested
+
+
+def dense(value: Value) -> Operand:
+    return Operand(value, row_major, Strided.is_dense)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A C++ kernel, by its registered name, for one node. Unused outputs are left out for it."""
+
+    kernel: str
+    inputs: Mapping[str, Operand | None]
+    outputs: Mapping[str, Operand]
+    dims: Mapping[str, Shape] = field(default_factory=dict)
+    settings: Mapping[str, int | float | str] = field(default_factory=dict)
+    accepts_empty: bool = False
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [x for x in (*self.inputs.values(), *self.outputs.values()) if x]
+
+
+Support: TypeAlias = Callable[[Node], Request | None]
+
+
+class Library:
+    def __init__(self, *parts: Library) -> None:
+        self._support: dict[Op, Support] = {op: s for p in parts for op, s in p._support.items()}
+
+    def supports(self, *ops: Op) -> Callable[[Support], Support]:
+        """Decorates a function that asks for a kernel, or answers None to have `op` decomposed."""
+
+        def register(support: Support) -> Support:
+            self._support.update(dict.fromkeys(ops, support))
+            return support
+
+        return register
+
+    def request(self, node: Node) -> Request | None:
+        request = self._support[node.op](node) if node.op in self._support else None
+        if request and not request.accepts_empty and any(x.value.size == 0 for x in request.operands):
+            return None
+        return request
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A step that runs a C++ kernel."""
+
+    kernel: str
+    inputs: Mapping[str, Strided]
+    outputs: Mapping[str, Strided]
+    dims: Mapping[str, Shape]
+    settings: Mapping[str, int | float | str]
+    origins: frozenset[Origin]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [place.buffer for place in self.inputs.values()]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [place.buffer for place in self.outputs.values()]
+
+    def may_overwrite(self, new: Buffer, old: Buffer) -> bool:
+        return False

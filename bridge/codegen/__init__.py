@@ -1,0 +1,1 @@
+"""Loop generation: from elementwise ops, views and reductions to fused, vectorised kernels."""

@@ -1,0 +1,63 @@
+"""Writes one element of a value as an expression of the values that are stored."""
+
+from collections.abc import Mapping
+
+from ..ir import DType, Node, Shape, Value, dims, primitives, sources, views
+from ..ir.elementwise import Elementwise
+from . import expr
+from .expr import TRUE, Expr
+from .memory import Strided
+
+
+class Elements:
+    def __init__(self, stored: Mapping[Value, Strided]) -> None:
+        self._stored = stored
+        self._built: dict[tuple[Value, Shape, Expr], Expr] = {}
+        self.inlined: set[Node] = set()
+
+    def at(self, value: Value, index: Shape, valid: Expr = TRUE) -> Expr:
+        """`index` is within `value` wherever `valid` holds."""
+        key = (value, index, valid)
+        if key not in self._built:
+            self._built[key] = self._build(value, index, valid)
+        return self._built[key]
+
+    def _build(self, value: Value, index: Shape, valid: Expr) -> Expr:
+        if place := self._stored.get(value):
+            return expr.load(place.buffer, place.address(index), valid=valid)
+        node = value.node
+        self.inlined.add(node)
+        if isinstance(node.op, Elementwise):
+            return Expr(node.op.name, value.dtype, *(self.at(x, index, valid) for x in node.operands))
+        if isinstance(node.op, views.View):
+            return self._view(node, index, valid)
+        if node.op is sources.FULL:
+            number = node.attrs["value"]
+            if isinstance(number, dims.Poly):
+                return expr.cast(expr.index(number), value.dtype)
+            return expr.constant(number, value.dtype)
+        if node.op is sources.INDEX:
+            return expr.index(*views.at([node.attrs["expression"]], value.shape, index))
+        assert node.op is primitives.GATHER, f"{node.op} cannot be part of a loop"
+        return self._gather(node, index, valid)
+
+    def _view(self, node: Node, index: Shape, valid: Expr) -> Expr:
+        position, conditions = views.source_of(node, index)
+        inside = TRUE
+        for condition in conditions:
+            if not dims.is_nonnegative(condition):
+                inside = expr.both(inside, expr.apply("less_equal", expr.ZERO, expr.index(condition)))
+        element = self.at(node.operands[0], position, expr.both(valid, inside))
+        if inside is TRUE:
+            return element
+        return expr.select(inside, element, expr.constant(node.attrs["fill"], element.dtype))
+
+    def _gather(self, node: Node, index: Shape, valid: Expr) -> Expr:
+        (table, positions), axis = node.operands, node.attrs["axis"]
+        place, last = self._stored[table], expr.index(table.shape[axis] - 1)
+        position = expr.apply("minimum", self.at(positions, index, valid), last)
+        position = expr.apply("maximum", position, expr.constant(0, DType.int64))
+        offset = expr.apply("multiply", position, expr.index(place.strides[axis]))
+        if not dims.is_nonnegative(table.shape[axis] - 1):
+            valid = expr.both(valid, expr.apply("less_equal", expr.ZERO, last))
+        return expr.load(place.buffer, place.address(views.replaced(index, axis, 0)), offset, valid)

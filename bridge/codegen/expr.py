@@ -1,0 +1,119 @@
+"""Scalar expressions: the body of a loop. Equal ones are the same object."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..ir import Dim, DType, dims
+from ..ir.dims import Symbol
+from .memory import Buffer
+
+
+class Expr:
+    """`op` is the name of an elementwise primitive, or one of these.
+
+    | op         | payload   | args                                                  |
+    | `constant` | number    |                                                       |
+    | `index`    | dim       |                                                       |
+    | `load`     | buffer    | address (an `index`), an offset from data, a validity |
+    | `reduce`   | combiner  | the term, over the kernel's reduced axes              |
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "op", "payload")
+    _existing: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+
+    op: str
+    dtype: DType
+    args: tuple[Expr, ...]
+    payload: Any
+
+    def __new__(cls, op: str, dtype: DType, *args: Expr, payload: Any = None) -> Expr:
+        key = (op, dtype.name, args, repr(payload) if op == "constant" else payload)
+        self = cls._existing.get(key)
+        if self is None:
+            self = cls._existing[key] = super().__new__(cls)
+            self.op, self.dtype, self.args, self.payload = op, dtype, args, payload
+        return self
+
+    @property
+    def address(self) -> Dim:
+        """Of a load."""
+        address: Dim = self.args[0].payload
+        return address
+
+    @property
+    def is_plain_load(self) -> bool:
+        """A load whose address says all there is to know about what it reads."""
+        return self.op == "load" and self.args[1:] == (ZERO, TRUE)
+
+
+def constant(value: float, dtype: DType) -> Expr:
+    return Expr("constant", dtype, payload=value)
+
+
+def index(dim: Dim) -> Expr:
+    return Expr("index", DType.int64, payload=dim)
+
+
+ZERO, TRUE = constant(0, DType.int64), constant(True, DType.bool)
+
+
+def load(buffer: Buffer, address: Dim, offset: Expr = ZERO, valid: Expr = TRUE) -> Expr:
+    """Touches no memory where it is not `valid`, and is then unspecified."""
+    return Expr("load", buffer.dtype, index(address), offset, valid, payload=buffer)
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    return x if x.dtype is dtype else Expr("cast", dtype, x)
+
+
+def apply(op: str, first: Expr, *others: Expr | float) -> Expr:
+    """An op whose operands have the type of the first."""
+    args = (x if isinstance(x, Expr) else constant(first.dtype.round(x), first.dtype) for x in others)
+    compares = op in ("equal", "not_equal", "less", "less_equal")
+    return Expr(op, DType.bool if compares else first.dtype, first, *args)
+
+
+def select(condition: Expr, yes: Expr | float, no: Expr) -> Expr:
+    chosen = yes if isinstance(yes, Expr) else constant(no.dtype.round(yes), no.dtype)
+    return chosen if condition is TRUE else Expr("select", no.dtype, condition, chosen, no)
+
+
+def both(a: Expr, b: Expr) -> Expr:
+    return b if a is TRUE else a if b is TRUE else apply("bit_and", a, b)
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Each distinct expression under `roots`, once, in an order that depends only on them."""
+    pending = list(roots)[::-1]
+    seen: set[Expr] = set()
+    while pending:
+        expr = pending.pop()
+        if expr not in seen:
+            seen.add(expr)
+            yield expr
+            pending += expr.args[::-1]
+
+
+def loads(roots: Iterable[Expr]) -> list[Expr]:
+    return [expr for expr in walk(roots) if expr.op == "load"]
+
+
+def rewriter(replace: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
+    """A function that rebuilds expressions, with the parts that `replace` answers for replaced."""
+    done: dict[Expr, Expr] = {}
+
+    def rebuild(expr: Expr) -> Expr:
+        if expr not in done:
+            done[expr] = replace(expr) or Expr(
+                expr.op, expr.dtype, *map(rebuild, expr.args), payload=expr.payload
+            )
+        return done[expr]
+
+    return rebuild
+
+
+def substituting(values: Mapping[Symbol, Dim]) -> Callable[[Expr], Expr]:
+    return rewriter(lambda e: index(dims.substitute(e.payload, values)) if e.op == "index" else None)

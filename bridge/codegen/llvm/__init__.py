@@ -1,0 +1,1 @@
+"""Renders loop kernels for the CPU, and compiles them."""

@@ -1,0 +1,90 @@
+"""float32 functions that LLVM cannot vectorise, from operations that it can. Within 3e-7."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ...ir import DType
+from ..expr import Expr, apply, cast, constant, select
+
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+
+# log(erfc(x)) / x, by least squares on [0.2, 4], weighted by each point's effect on erf.
+_LOG_ERFC = (-1.12838924, -0.636506736, -0.103271879, 0.0202646311, -0.00125408021, -0.000616158242, 0.000184475852, -1.65873607e-05)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = constant(x.dtype.round(coefficients[-1]), x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        result = apply("fma", result, x, coefficient)
+    return result
+
+
+def _odd_series(x: Expr, coefficients: Sequence[float]) -> Expr:
+    return apply("multiply", x, _polynomial(apply("multiply", x, x), coefficients))
+
+
+def _bits_as(dtype: DType, x: Expr) -> Expr:
+    return Expr("bitcast", dtype, x)
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    biased = apply("add", exponent, _EXPONENT_BIAS)
+    return _bits_as(DType.float32, apply("multiply", biased, 1 << _MANTISSA_BITS))
+
+
+def _one_minus(x: Expr) -> Expr:
+    return apply("add", apply("negate", x), 1)
+
+
+def exp(x: Expr) -> Expr:
+    x = select(apply("less", x, -104), -104, x)
+    x = select(apply("less", constant(89.0, x.dtype), x), 89, x)
+    n = apply("round_even", apply("multiply", x, 1 / math.log(2)))
+    rest = apply("fma", n, -_LN2_LOW, apply("fma", n, -_LN2_HIGH, x))
+    result = _polynomial(rest, [1 / math.factorial(k) for k in range(8)])
+    # Scaling in two halves overflows and underflows exactly where the true result does.
+    whole = cast(n, DType.int32)
+    half = apply("shift_right", whole, 1)
+    for exponent in (half, apply("subtract", whole, half)):
+        result = apply("multiply", result, _power_of_two(exponent))
+    return result
+
+
+def log(x: Expr) -> Expr:
+    bits = _bits_as(DType.int32, x)
+    # The processor reads a denormal as zero, but its bits are its value in units of 2**-149.
+    denormal = apply("less", bits, 1 << _MANTISSA_BITS)
+    normal = select(denormal, _bits_as(DType.int32, cast(bits, DType.float32)), bits)
+    root_half = 0x3F3504F3
+    exponent = apply("shift_right", apply("subtract", normal, root_half), _MANTISSA_BITS)
+    scaled = apply("subtract", normal, apply("multiply", exponent, 1 << _MANTISSA_BITS))
+    mantissa = _bits_as(DType.float32, scaled)  # between the square roots of 1/2 and 2
+    n = cast(select(denormal, apply("subtract", exponent, 149), exponent), DType.float32)
+    s = apply("divide", apply("subtract", mantissa, 1), apply("add", mantissa, 1))
+    result = _odd_series(s, [2 / k for k in (1, 3, 5, 7, 9)])
+    result = apply("fma", n, _LN2_HIGH, apply("fma", n, _LN2_LOW, result))
+    result = select(apply("less", x, math.inf), result, x)
+    result = select(apply("less", bits, 0), math.nan, result)
+    return select(apply("equal", apply("bit_and", bits, 0x7FFFFFFF), 0), -math.inf, result)
+
+
+def tanh(x: Expr) -> Expr:
+    size = apply("absolute", x)
+    near_zero = _odd_series(x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+    grown = apply("add", exp(apply("add", size, size)), 1)
+    elsewhere = _one_minus(apply("divide", constant(2.0, x.dtype), grown))
+    return select(apply("less", size, 0.4), near_zero, apply("copysign", elsewhere, x))
+
+
+def erf(x: Expr) -> Expr:
+    size = apply("minimum", apply("absolute", x), 4)
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(5)]
+    elsewhere = _one_minus(exp(apply("multiply", size, _polynomial(size, _LOG_ERFC))))
+    return select(apply("less", size, 0.35), _odd_series(x, series), apply("copysign", elsewhere, x))
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function for function in (exp, log, tanh, erf)
+}

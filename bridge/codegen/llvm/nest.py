@@ -1,0 +1,150 @@
+"""Schedules a loop kernel for the CPU: which axes threads share, and which fills the vectors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from ...ir import Dim, dims
+from ...ir.dims import Symbol
+from ...ir.primitives import identity_of
+from .. import expr
+from ..assignment import extent
+from ..kernel import LoopKernel, Store, Sweep
+from ..memory import Buffer
+from ..storage import SLOW_OP_COST, SLOW_OPS
+from .function import END_TASK, FIRST_TASK, Accumulator, Function
+
+ENOUGH_TASKS = 256
+ELEMENTS_IN_TASK = 2048
+ROWS_IN_REGISTERS = 8
+
+
+class Rendered(NamedTuple):
+    """The executor calls the code on ranges of `tasks`, in parallel if `work` is worth it."""
+
+    text: str
+    buffers: list[Buffer]
+    parameters: list[Dim]
+    tasks: Dim
+    work: Dim
+
+
+def render(kernel: LoopKernel, native_lanes: int) -> Rendered:
+    nest = _Nest(kernel, native_lanes)
+    tasks = nest.build()
+    ops = sum(SLOW_OP_COST if e.op in SLOW_OPS else 1 for e in expr.walk(kernel.values))
+    work = extent((*kernel.kept, *kernel.reduced)) * (1 + ops // 8)
+    return Rendered(nest.code.text(), nest.code.buffers, nest.code.parameters, tasks, work)
+
+
+class _Nest:
+    def __init__(self, kernel: LoopKernel, native_lanes: int) -> None:
+        self.kernel, self.code = kernel, Function()
+        candidates = kernel.reduced if kernel.along_reduction else kernel.kept
+        self.vector = candidates[-1] if candidates else None
+        self.lanes = _lanes_for(self.vector, native_lanes) if self.vector else 0
+        self.bounds: dict[Symbol, tuple[Dim, Dim]] = {}
+
+    def build(self) -> Dim:
+        kernel = self.kernel
+        outer = [axis for axis in kernel.kept if axis != self.vector]
+        if kernel.chunks:
+            outer.append(kernel.chunks.axis)
+            self._split(kernel.reduced[0], *kernel.chunks)
+        shared = _enough_for_threads(outer)
+        if self.vector in kernel.kept and len(shared) == len(outer) and not kernel.chunks:
+            shared += self._blocks_of_vector_axis(shared)
+
+        task = Symbol("task", extent(shared))
+        with self.code.loop(task, FIRST_TASK.dim, END_TASK.dim):
+            rest: Dim = task.dim
+            for axis in reversed(shared):  # divisors are parameters, to share code among sizes
+                size = Symbol(f"size_of_{axis.name}", 0)
+                self.code.bind(size, extent([axis]))
+                last = axis == shared[0]
+                self.code.bind(axis, rest if last else rest % size.dim)
+                rest = rest if last else rest // size.dim
+            serial = [axis for axis in outer if axis not in shared]
+            if kernel.chunks and not kernel.along_reduction:
+                self._over(serial, self._sum_columns)
+            else:
+                self._over([*serial, *(a for a in kernel.kept if a == self.vector)], self._position)
+        return extent(shared)
+
+    def _split(self, axis: Symbol, part: Symbol, length: Dim) -> None:
+        start = part.dim * length
+        self.bounds[axis] = (start, dims.minimum(start + length, extent([axis])))
+
+    def _blocks_of_vector_axis(self, shared: Sequence[Symbol]) -> list[Symbol]:
+        assert self.vector
+        terms = max(1, dims.estimate(extent(self.kernel.reduced)))
+        length = max(1, ELEMENTS_IN_TASK // terms // self.lanes) * self.lanes
+        blocks = dims.ceil_div(extent([self.vector]), length)
+        if blocks == 1 or _certain_count(shared) >= ENOUGH_TASKS:
+            return []
+        self._split(self.vector, block := Symbol("block", blocks), length)
+        return [block]
+
+    def _over(self, axes: Sequence[Symbol], body: Callable[[], None]) -> None:
+        """Nested loops. The vector axis, if it is among them, comes last."""
+        with ExitStack() as loops:
+            for axis in axes:
+                start, stop = self.bounds.get(axis, (0, extent([axis])))
+                if axis == self.vector:
+                    return self.code.vector_loop(axis, start, stop, self.lanes, body)
+                loops.enter_context(self.code.loop(axis, start, stop))
+            return body()
+
+    def _position(self) -> None:
+        for sweep in self.kernel.sweeps:
+            self._sweep(sweep)
+        self.code.store(self.kernel.results)
+
+    def _sweep(self, sweep: Sweep) -> None:
+        accumulators: list[Accumulator] = self.code.start_reductions(sweep.reductions, self.lanes)
+
+        def term() -> None:
+            self.code.accumulate(accumulators)
+            self.code.store(sweep.stores)
+
+        self._over(self.kernel.reduced, term)
+        self.code.finish_reductions(accumulators)
+
+    def _sum_columns(self) -> None:
+        """Walks a chunk's rows in memory order, a few at a time, with its results in the cache."""
+        assert self.vector
+        [row], [sweep], results = self.kernel.reduced, self.kernel.sweeps, self.kernel.results
+        cleared, extended = [], []
+        for buffer, address, partial in results:
+            start = expr.constant(identity_of(partial.payload, partial.dtype), partial.dtype)
+            cleared.append(Store(buffer, address, start))
+            total = expr.apply(partial.payload, expr.load(buffer, address), partial)
+            extended.append(Store(buffer, address, total))
+
+        def add_rows() -> None:
+            self._sweep(sweep)
+            self.code.store(extended)
+
+        self._over([self.vector], lambda: self.code.store(cleared))
+        first, end = self.bounds[row]
+        top = Symbol("top", row.extent)
+        with self.code.loop(top, first, end, ROWS_IN_REGISTERS):
+            self.bounds[row] = (top.dim, dims.minimum(top.dim + ROWS_IN_REGISTERS, end))
+            self._over([self.vector], add_rows)
+
+
+def _lanes_for(axis: Symbol, native_lanes: int) -> int:
+    if isinstance(axis.extent, int) and axis.extent < native_lanes:
+        return max(2, 1 << (axis.extent - 1).bit_length())
+    return native_lanes
+
+
+def _certain_count(axes: Sequence[Symbol]) -> int:
+    """How many iterations there are at least, unless a tensor is empty."""
+    return dims.estimate(extent(axis for axis in axes if isinstance(axis.extent, int)))
+
+
+def _enough_for_threads(axes: Sequence[Symbol]) -> list[Symbol]:
+    """Leading axes. Each one more costs a division for every task."""
+    count = next((n for n in range(len(axes)) if _certain_count(axes[:n]) >= ENOUGH_TASKS), None)
+    return list(axes[:count])

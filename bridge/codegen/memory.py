@@ -1,0 +1,59 @@
+"""Where values live in a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..ir import Dim, DType, Shape, dims
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: DType
+    size: Dim
+    home: Literal["input", "output", "constant", "arena"] = "arena"
+    position: int = 0  # among the plan's inputs, outputs or constants
+    in_pieces: bool = False  # several steps write it, each a part
+
+
+class Strided(NamedTuple):
+    """A tensor in a buffer. Strides and the offset count elements."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+
+    @staticmethod
+    def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Strided:
+        """`order` lists the axes from the outermost in memory; row-major by default."""
+        strides: list[Dim] = [0] * len(shape)
+        stride: Dim = 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis], stride = stride, stride * shape[axis]
+        return Strided(buffer, shape, tuple(strides))
+
+    def address(self, index: Shape) -> Dim:
+        steps = (i * stride for i, stride in zip(index, self.strides, strict=True))
+        return dims.total((self.offset, *steps))
+
+    @property
+    def order(self) -> list[int]:
+        """The axes, from the outermost in memory to the innermost."""
+        return sorted(range(len(self.shape)), key=lambda a: -abs(dims.estimate(self.strides[a])))
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        expected = Strided.dense(self.buffer, self.shape, order).strides
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True))
+
+    def is_nested(self) -> bool:
+        """Whether each axis steps over all those inside it, as libraries need. Gaps are allowed."""
+        span: Dim = 1
+        for axis in reversed(self.order):
+            if self.shape[axis] != 1:
+                if not dims.is_nonnegative(self.strides[axis] - span):
+                    return False
+                span = self.strides[axis] * self.shape[axis]
+        return True

@@ -1,0 +1,69 @@
+"""Chooses the values that get memory. Any other is computed inside the loops that read it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..ir import Graph, Value, dims, primitives, sources, views
+from ..ir.elementwise import Elementwise
+
+MAX_INLINED_OPS = 64  # bounds a kernel's size, and the depth of recursion
+MAX_RECOMPUTED_OPS = 6
+SLOW_OPS = {"exp", "log", "tanh", "erf", "sin", "cos", "power"}
+SLOW_OP_COST = 12
+
+
+class Cost(NamedTuple):
+    """Of computing one element where it is needed."""
+
+    ops: int = 0
+    reads: frozenset[Value] = frozenset()
+
+
+def values_to_store(graph: Graph, in_memory: Collection[Value]) -> set[Value]:
+    """`in_memory` are those that something other than a loop reads."""
+    required = set(in_memory)
+    readers = Counter(graph.results)
+    repeats: defaultdict[Value, float] = defaultdict(lambda: 1.0)  # reads of each element
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, views.View):
+            readers.update(set(node.operands))
+            continue
+        [x] = node.operands
+        readers[x] += readers[node.out]
+        repeats[x] = max(repeats[x], repeats[node.out] * _size(node.out) / _size(x))
+        if node.out in required and not node.attrs.get("where"):
+            required.add(x)  # and the view becomes strides
+
+    stored: set[Value] = set()
+    costs: dict[Value, Cost] = {}
+    for node in graph.nodes:
+        is_view = isinstance(node.op, views.View)
+        in_loops = node.op in (sources.FULL, sources.INDEX, primitives.GATHER)
+        for value in node.outputs.values():
+            if is_view or in_loops or isinstance(node.op, Elementwise):
+                parts = [costs[x] for x in set(node.operands)]
+                own = SLOW_OP_COST if node.op.name in SLOW_OPS else bool(parts) and not is_view
+                reads = frozenset().union(*(part.reads for part in parts))
+                costs[value] = cost = Cost(own + sum(part.ops for part in parts), reads)
+                wanted = value in required or _pays(value, cost, readers[value], repeats[value])
+                if is_view or not wanted:
+                    continue
+            stored.add(value)
+            costs[value] = Cost(0, frozenset([value]))
+    return stored
+
+
+def _pays(value: Value, cost: Cost, readers: int, repeats: float) -> bool:
+    if cost.ops > MAX_INLINED_OPS:
+        return True
+    if not cost.reads or value.size == 1:  # free of memory traffic, or hoisted out of the loop
+        return False
+    if repeats > 1.5:
+        return True
+    streams = sum(2 * _size(read) >= _size(value) for read in cost.reads)
+    return readers > 1 and (cost.ops > MAX_RECOMPUTED_OPS or streams > 1)
+
+
+def _size(value: Value) -> int:
+    return max(1, dims.estimate(value.size))

@@ -1,0 +1,1 @@
+"""What the bridge tells the user about its work."""

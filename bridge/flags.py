@@ -1,0 +1,115 @@
+"""The bridge's settings, from the environment, `paddle.set_flags` or `enable`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+PREFIX = "FLAGS_bridge_"
+SWITCHES = ("FLAGS_use_bridge", "FLAGS_use_ngraph")
+_BOOLEANS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def _boolean(value: object) -> bool:
+    return _BOOLEANS[str(value).strip().lower()]
+
+
+def _count(value: object) -> int:
+    if (count := int(str(value))) < 1:
+        raise ValueError
+    return count
+
+
+def _names(value: str | Iterable[str]) -> frozenset[str]:
+    names = value.split(",") if isinstance(value, str) else value
+    return frozenset(filter(None, map(str.strip, names)))
+
+
+def _report_target(value: object) -> bool | Path:
+    text = str(value).strip()
+    if text.lower().endswith(".json"):
+        return Path(text).expanduser().absolute()  # the script may change its directory
+    return _boolean(text)
+
+
+def _option(default: Any, parse: Callable[[Any], Any], allowed: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "allowed": allowed})
+
+
+_ON_OFF = "1, 0, true, false, on or off"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field but the first is the flag `FLAGS_bridge_<name>`, and an option of `enable`."""
+
+    enabled: bool = _option(False, _boolean, _ON_OFF)
+    threads: int | None = _option(None, _count, "a whole number from 1 up")
+    deny: frozenset[str] = _option(frozenset(), _names, "names separated by commas")
+    strict: bool = _option(False, _boolean, _ON_OFF)
+    report: bool | Path = _option(False, _report_target, "1, 0 or a path that ends in .json")
+
+    def with_flags(self, flags: Mapping[str, Any]) -> Settings:
+        return self._with(flags, _BY_FLAG)
+
+    def with_options(self, options: Mapping[str, Any]) -> Settings:
+        return self._with(options, _BY_OPTION)
+
+    def flag(self, name: str) -> Any:
+        """The value, in a form that setting the flag accepts."""
+        value = getattr(self, _lookup(name, _BY_FLAG).name)
+        if isinstance(value, frozenset):
+            return ",".join(sorted(value))
+        return str(value) if isinstance(value, Path) else value
+
+    def _with(self, values: Mapping[str, Any], known: _Fields) -> Settings:
+        changes = {}
+        for name, value in values.items():
+            option = _lookup(name, known)
+            try:
+                unset = value is None or value == ""
+                changes[option.name] = option.default if unset else option.metadata["parse"](value)
+            except (KeyError, TypeError, ValueError):
+                allowed = option.metadata["allowed"]
+                raise ValueError(f"{name} must be {allowed}, not {value!r}") from None
+        return dataclasses.replace(self, **changes)
+
+
+_Fields = Mapping[str, dataclasses.Field[Any]]
+_ENABLED, *_OPTIONS = dataclasses.fields(Settings)
+_BY_OPTION = {option.name: option for option in _OPTIONS}
+_BY_FLAG = dict.fromkeys(SWITCHES, _ENABLED) | {PREFIX + o.name: o for o in _OPTIONS}
+
+
+def _lookup(name: str, known: _Fields) -> dataclasses.Field[Any]:
+    if name not in known:
+        raise ValueError(f"Paddle Bridge has no setting {name}. It has {', '.join(known)}")
+    return known[name]
+
+
+def is_ours(flag: str) -> bool:
+    return flag in SWITCHES or flag.lower().startswith(PREFIX.lower())
+
+
+def from_environment(environment: Mapping[str, str]) -> Settings:
+    """Where both switches are set, the bridge's own name decides."""
+    names = sorted(filter(is_ours, environment), key=lambda name: name == SWITCHES[0])
+    return Settings().with_flags({n: environment[n] for n in names if environment[n].strip()})
+
+
+_current: Settings | None = None
+
+
+def current() -> Settings:
+    global _current
+    _current = _current or from_environment(os.environ)
+    return _current
+
+
+def use(settings: Settings) -> None:
+    global _current
+    _current = settings

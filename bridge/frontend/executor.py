@@ -1,0 +1,123 @@
+"""The hook on `paddle.static.Executor`.
+
+Paddle runs a private clone of the user's program, and caches it. The bridge rewrites that clone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle.base import executor as stock
+
+from .. import flags
+from ..errors import BridgeError, report_fault
+
+if TYPE_CHECKING:
+    from ..runtime.segment import Segment
+
+# Paddle's own oneDNN ops would hand the engine tensors in a private layout. Running ops in order
+# on the calling thread keeps one team of OpenMP threads, where each worker would start its own.
+_WHILE_OFFLOADED = {"FLAGS_use_onednn": False, "FLAGS_enable_pir_in_executor_trace_run": True}
+
+_compiled: ContextVar[list[Segment] | None] = ContextVar("compiled", default=None)
+
+
+class _RewriteFailed(Exception):
+    """The clone may be half rewritten. The fault has been reported."""
+
+
+@contextlib.contextmanager
+def _paddle_flags(values: dict[str, Any]) -> Iterator[None]:
+    registry = paddle.base.framework._global_flags()
+    before = {name: registry[name] for name in values}
+    try:
+        for name, value in values.items():
+            registry[name] = value
+        yield
+    finally:
+        for name, value in before.items():
+            registry[name] = value
+
+
+class _Offloaded:
+    """Stands in for Paddle's `_StandaloneExecutor`, and keeps the segments alive beside it."""
+
+    def __init__(self, executor: Any, segments: list[Segment]) -> None:
+        self.executor, self.segments = executor, segments
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        with _paddle_flags(_WHILE_OFFLOADED):
+            return self.executor.run(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.executor, name)
+
+
+def install() -> None:
+    cache = stock._ExecutorCache
+    stock_lookup, stock_build = cache.get_pir_program_and_executor, cache._get_pir_program_and_executor
+    stock_add_fetch_ops = stock._add_pir_fetch_ops
+
+    @functools.wraps(stock_lookup)
+    def lookup(self: Any, *args: Any) -> Any:
+        settings = flags.current()
+        if not settings.enabled:
+            return stock_lookup(self, *args)
+        request = cache._CachedData(*args)
+        request.key, request.offload = hash((request.key, settings)), True
+        found = self._get_cached_program_and_executor_pir_mode(request)
+        faulty = isinstance(found[1], _Offloaded) and any(s.faulty for s in found[1].segments)
+        return stock_lookup(self, *args) if faulty else found
+
+    @functools.wraps(stock_build)
+    def build(self: Any, request: Any) -> Any:
+        if not hasattr(request, "offload") or not _is_for_us(request):
+            return stock_build(self, request)
+        token = _compiled.set(segments := [])
+        try:
+            with _paddle_flags(_WHILE_OFFLOADED):
+                program, executor, feeds = stock_build(self, request)
+            if segments:
+                return program, _Offloaded(executor, segments), feeds
+        except _RewriteFailed:
+            pass
+        finally:
+            _compiled.reset(token)
+        return stock_build(self, request)
+
+    @functools.wraps(stock_add_fetch_ops)
+    def add_fetch_ops(program: Any, *args: Any, **kwargs: Any) -> None:
+        stock_add_fetch_ops(program, *args, **kwargs)
+        if (segments := _compiled.get()) is not None:
+            segments += _offload(program)
+
+    cache.get_pir_program_and_executor, cache._get_pir_program_and_executor = lookup, build
+    stock._add_pir_fetch_ops = add_fetch_ops
+
+
+def _is_for_us(request: Any) -> bool:
+    """Startup programs stay with Paddle, so that seeded weights do not change."""
+    place = paddle.base.core.Place()
+    place.set_place(request.place)
+    if request.plan is not None or not place.is_cpu_place():
+        return False
+    ops = request.program.global_block().ops
+    return not any(op.name() == "builtin.set_parameter" for op in ops)
+
+
+def _offload(program: Any) -> list[Segment]:
+    try:
+        from .offload import offload  # loads the compiler, which takes a moment
+        from .pir import PirBlock
+
+        return offload(PirBlock(program), "Executor.run")
+    except BridgeError:
+        raise
+    except Exception as error:
+        report_fault("a program could not be compiled", error, "Paddle runs it")
+        raise _RewriteFailed from error

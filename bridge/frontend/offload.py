@@ -1,0 +1,152 @@
+"""Decides what the engine runs of a program, compiles that, and has the program rewritten."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+
+from .. import flags, ir
+from ..backends.backend import OPTIONAL_PASSES, Backend
+from ..backends.cpu import CpuBackend
+from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
+from ..errors import BridgeError, report_fault
+from ..ir import Graph, dims
+from ..runtime.segment import InputSpec, Segment
+from ..runtime.threads import thread_count
+from .partition import partition
+from .records import Block, Cluster, OpRecord, Role, Variable
+from .startup import users_thread_count
+from .translate import Declined, Translation, build_graph, constants_of
+
+# Between fallbacks, a cluster this small costs less in Paddle than a call of the engine does.
+SCRAP_OPS, SCRAP_ELEMENTS = 2, 1 << 12
+DENIED = "denied by FLAGS_bridge_deny"
+
+
+def offload(block: Block, entry_point: str) -> list[Segment]:
+    """The segments must be kept alive for as long as the rewritten program may run."""
+    started, settings = time.perf_counter(), flags.current()
+    compute = [record for record in block.records if record.role is Role.COMPUTE]
+    summary = ProgramRecord(entry_point, thread_count(settings.threads or users_thread_count()))
+    # Until the rewrite is done, all of it is Paddle's.
+    summary.fallbacks = _fallbacks(dict.fromkeys(compute, "the bridge failed on this program"))
+    PROGRAMS.append(summary)
+
+    planner = _Planner(block.records, settings)
+    order, graphs = planner.plan()
+    backend = _backend(summary.threads)
+    segments = {
+        cluster: Segment(
+            functools.partial(build_graph, cluster, planner.constants),
+            planner.specs(cluster),
+            graph,
+            backend,
+            skip=settings.deny,
+        )
+        for cluster, graph in graphs.items()
+    }
+    if segments:
+        block.rewrite(order, segments)
+
+    summary.fallbacks = _fallbacks({r: planner.declined[r] for r in compute if r in planner.declined})
+    summary.segments = [SegmentRecord([r.name for r in c.ops], s) for c, s in segments.items()]
+    summary.compile_seconds = time.perf_counter() - started
+    return list(segments.values())
+
+
+def _backend(threads: int) -> Backend:
+    return CpuBackend(threads)
+
+
+def _fallbacks(reasons: Mapping[OpRecord, str]) -> list[Fallback]:
+    return [
+        fallback
+        for record, reason in reasons.items()
+        for fallback in (
+            Fallback(record.name, reason),
+            *(Fallback(name, f"inside {record.name}") for name in record.nested),
+        )
+    ]
+
+
+class _Planner:
+    def __init__(self, records: Sequence[OpRecord], settings: flags.Settings) -> None:
+        self.records, self.settings = records, settings
+        self.constants = constants_of(records)
+        self.declined: dict[OpRecord, str] = {}
+        self._learnt: dict[Variable, InputSpec] = {}
+
+    def plan(self) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
+        self._try_every_op()
+        while True:
+            offloaded = {r for r in self.records if r.role is Role.COMPUTE} - set(self.declined)
+            order = partition(self.records, offloaded)
+            clusters = [item for item in order if isinstance(item, Cluster)]
+            if scraps := [op for c in clusters if self._is_scrap(c) for op in c.ops]:
+                self.declined.update(dict.fromkeys(scraps, "too little work between fallbacks"))
+                continue
+            try:
+                return order, {c: build_graph(c, self.constants, self.specs(c)) for c in clusters}
+            except Declined as declined:  # it needed something that is now outside its cluster
+                self._decline(declined.record, declined.reason)
+
+    def specs(self, cluster: Cluster) -> list[InputSpec]:
+        specs = (self._learnt.get(v, v.spec) for v in cluster.inputs + cluster.state)
+        return [spec for spec in specs if isinstance(spec, InputSpec)]
+
+    def _try_every_op(self) -> None:
+        denied = {_plain(name) for name in self.settings.deny - set(OPTIONAL_PASSES)}
+        translation = Translation(self.constants)
+        with ir.tracing():
+            for record in self.records:
+                if record.role is not Role.COMPUTE:
+                    continue
+                if _plain(record.name) in denied:
+                    self.declined[record] = DENIED
+                else:
+                    self._try(translation, record)
+                if record in self.declined:
+                    for variable in record.writes:
+                        translation.values.pop(variable.storage, None)
+
+    def _try(self, translation: Translation, record: OpRecord) -> None:
+        try:
+            translation.apply(record)
+        except Declined as declined:
+            self._decline(record, declined.reason)
+        except Exception as error:
+            report_fault(f"translating {record.name} failed", error, "Paddle runs that op")
+            self.declined[record] = f"its translator failed: {error!r}"
+        else:
+            for variable in record.writes:
+                self._learn(variable, translation.values[variable.storage])
+
+    def _learn(self, variable: Variable, value: ir.Value) -> None:
+        """A later cluster may read this. Tensors of sizes stay usable as sizes there."""
+        elements = ir.known_elements(value) if value.dtype.is_integer and value.rank <= 1 else None
+
+        def static(sizes: Sequence[ir.Dim]) -> tuple[int | None, ...]:
+            return tuple(size if isinstance(size, int) else None for size in sizes)
+
+        usable = elements is not None and value.dtype.is_signed and value.dtype.itemsize >= 4
+        contents = static(elements) if elements and usable else None
+        self._learnt[variable] = InputSpec(value.dtype, static(value.shape), contents)
+
+    def _decline(self, record: OpRecord, reason: str) -> None:
+        if self.settings.strict:
+            raise BridgeError(f"{record.name} cannot be offloaded: {reason}")
+        self.declined[record] = reason
+
+    def _is_scrap(self, cluster: Cluster) -> bool:
+        if not self.declined or self.settings.strict or len(cluster.ops) > SCRAP_OPS:
+            return False
+        specs = (v.spec for record in cluster.ops for v in (*record.reads, *record.writes))
+        shapes = (spec.shape for spec in specs if isinstance(spec, InputSpec))
+        sizes = (dims.product(dims.TYPICAL_SIZE if n is None else n for n in s) for s in shapes)
+        return all(dims.estimate(size) <= SCRAP_ELEMENTS for size in sizes)
+
+
+def _plain(op: str) -> str:
+    """Denying an op denies its in-place form, whichever way it is written."""
+    return op.removeprefix("pd_op.").removesuffix("_")

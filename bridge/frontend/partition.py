@@ -1,0 +1,70 @@
+"""Cuts a program into clusters by dataflow, so that one fallback does not split unrelated work."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+
+from .records import Cluster, OpRecord, Role, Variable
+
+
+def partition(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> list[OpRecord | Cluster]:
+    """A valid order for the program. Paddle's own ops keep their order among themselves."""
+    phases: defaultdict[int, list[OpRecord]] = defaultdict(list)
+    for record, phase in _phases(records, offloaded).items():
+        phases[phase].append(record)
+    order: list[OpRecord | Cluster] = []
+    for phase in sorted(phases):
+        order += [Cluster(phases[phase])] if phase % 2 else phases[phase]
+    _find_boundaries(order)
+    return order
+
+
+def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict[OpRecord, int]:
+    """Paddle runs in the even phases and the engine in the odd ones, each op as early as it can."""
+    phases: dict[OpRecord, int] = {}
+    written: defaultdict[Variable, int] = defaultdict(int)
+    read: defaultdict[Variable, int] = defaultdict(int)
+    latest_fallback = 0
+    for record in records:
+        reads, writes = ([v.storage for v in vs] for vs in (record.reads, record.writes))
+        phase = max([0, *(written[v] for v in (*reads, *writes)), *(read[v] for v in writes)])
+        if record in offloaded:
+            phase |= 1
+        elif record.role in (Role.SOURCE, Role.CONSTANT):
+            phase += phase % 2
+        else:  # they may print, or draw random numbers
+            phase = latest_fallback = max(latest_fallback, phase + phase % 2)
+        phases[record] = phase
+        written.update(dict.fromkeys(writes, phase))
+        read.update({v: max(read[v], phase) for v in reads})
+    return phases
+
+
+def _find_boundaries(order: Sequence[OpRecord | Cluster]) -> None:
+    constants = {
+        variable
+        for item in order
+        if isinstance(item, OpRecord) and item.role is Role.CONSTANT
+        for variable in item.writes
+    }
+    needed_later: set[Variable] = set()
+    for item in reversed(order):
+        if isinstance(item, OpRecord):
+            needed_later.update(variable.storage for variable in item.reads)
+            continue
+        incoming: dict[Variable, Variable] = {}  # each by its storage
+        written: dict[Variable, Variable] = {}
+        for record in item.ops:
+            for variable in record.reads:
+                if variable.storage not in written and variable not in constants:
+                    incoming.setdefault(variable.storage, variable)
+            written.update((variable.storage, variable) for variable in record.writes)
+        item.inputs = [v for storage, v in incoming.items() if storage not in written]
+        item.state = [v for storage, v in incoming.items() if storage in written]
+        item.outputs = [
+            variable
+            for storage, variable in written.items()
+            if storage not in incoming and (storage in needed_later or storage.persistent)
+        ]
+        needed_later.update(incoming)

@@ -1,0 +1,205 @@
+"""Reads and rewrites the global block of a PIR program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import pir
+from paddle.base import core
+
+from ..ir import DType
+from ..runtime.segment import InputSpec, Segment
+from . import engine_op
+from .records import Cluster, OpRecord, Role, Slot, Variable, spec_of
+
+_CONSTANTS = {"pd_op.full", "pd_op.full_int_array"}
+_NAME_ATTRIBUTE_OF_SOURCE = {
+    "builtin.parameter": "parameter_name",
+    "pd_op.data": "name",
+    "pd_op.feed": "name",
+}
+_NAME_ATTRIBUTE_OF_SINK = {
+    "builtin.set_parameter": "parameter_name",
+    "builtin.shadow_output": "output_name",
+}
+# Their results share memory with an operand, which their declarations do not say.
+_HIDDEN_ALIASES = {"pd_op.share_data_", "pd_op.share_buffer", "pd_op.set_", "pd_op.as_strided"}
+
+
+def _role(op: Any) -> Role:
+    name = op.name()
+    if name in _CONSTANTS:
+        return Role.CONSTANT
+    if name in _NAME_ATTRIBUTE_OF_SOURCE:
+        return Role.SOURCE
+    structural = name.startswith(("builtin.", "cf.")) or name == "pd_op.fetch"
+    return Role.STRUCTURE if structural else Role.COMPUTE
+
+
+def _short_name(op: Any) -> str:
+    return str(op.name()).removeprefix("pd_op.")
+
+
+def _nested_ops(op: Any) -> Iterator[Any]:
+    for block in op.blocks() if op.num_regions() else ():
+        for inner in block.ops:
+            yield inner
+            yield from _nested_ops(inner)
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, core.DataType):
+        name = attribute.name.lower()
+        return DType.__members__.get(name, None if name == "undefined" else name)
+    return tuple(attribute) if isinstance(attribute, list) else attribute
+
+
+class PirBlock:
+    """`builtin.combine` and `builtin.split` get no records: they become lists of variables."""
+
+    def __init__(self, program: Any) -> None:
+        self._program, self._block = program, program.global_block()
+        self._slots: dict[int, Slot] = {}  # by the identity of Paddle's value
+        self._values: dict[Variable, Any] = {}  # and back
+        self._by_name: dict[str, Variable] = {}
+        self._ops: dict[OpRecord, list[Any]] = {}  # each op, and the splits of its results
+        self._splits: set[int] = set()
+        self._combines = []
+        self._original_order = list(self._block.ops)
+        for position, op in enumerate(self._original_order):
+            if op.name() == "builtin.combine":
+                self._combines.append(op)
+                self._slots[op.result(0).hash()] = list(map(self._slot, op.operands_source()))
+            elif op.id() not in self._splits:
+                self._read(op, position)
+        self._demote_mutable_constants()
+
+    @property
+    def records(self) -> list[OpRecord]:
+        return list(self._ops)
+
+    # Reading
+
+    def _slot(self, value: Any) -> Any:
+        if not value.initialized():
+            return None
+        return self._slots.get(value.hash()) or self._declare(value)  # or an argument of the block
+
+    def _declare(self, value: Any, alias_of: Variable | None = None) -> Variable:
+        if value.is_dense_tensor_type() and not value.is_dist():
+            variable = Variable(spec_of(value.dtype.name.lower(), value.shape), value.persistable)
+        else:
+            variable = Variable("not a dense tensor")
+        variable.alias_of = alias_of and alias_of.storage
+        self._slots[value.hash()] = variable
+        self._values[variable] = value
+        return variable
+
+    def _read(self, op: Any, position: int) -> None:
+        record = OpRecord(_short_name(op), position, _role(op))
+        self._ops[record] = [op]
+        operands = list(map(self._slot, op.operands_source()))
+        described = op.name().startswith("pd_op.") and not op.num_regions()
+        in_place = core.pir.get_op_inplace_info(op) if described else {}
+        aliases = {result: operands[operand] for result, operand in in_place.items()}
+        if attribute := _NAME_ATTRIBUTE_OF_SOURCE.get(op.name()):
+            aliases[0] = self._by_name.get(op.str_attr(attribute))
+        results = [self._result(record, r, aliases.get(i)) for i, r in enumerate(op.results())]
+        if attribute:
+            self._by_name.setdefault(op.str_attr(attribute), results[0])
+
+        if described:
+            record.inputs = dict(zip(op.get_input_names(), operands, strict=True))
+            record.outputs = dict(zip(op.get_output_names(), results, strict=True))
+            record.attrs = {name: _plain(value) for name, value in op.attrs().items()}
+        elif record.role is Role.SOURCE:
+            record.outputs = {"out": results[0]}
+        else:
+            self._read_opaque(record, op, operands, results)
+        if op.name() in _HIDDEN_ALIASES or self._overwrites_a_source(op):
+            raise NotImplementedError(f"{op.name()} makes two tensors share memory")
+
+    def _read_opaque(self, record: OpRecord, op: Any, operands: list[Any], results: list[Any]) -> None:
+        """Control flow and foreign ops, which may overwrite whatever they can see."""
+        nested = list(_nested_ops(op))
+        if nested:
+            operands += map(self._slot, pir.get_used_external_value(op))
+            record.nested = [_short_name(inner) for inner in nested if _role(inner) is Role.COMPUTE]
+        record.inputs = {str(i): slot for i, slot in enumerate(operands)}
+        overwritten = operands if record.role is Role.COMPUTE else []
+        record.outputs = {str(i): slot for i, slot in enumerate([*results, *overwritten])}
+        record.obstacle = "control flow stays with Paddle" if nested else "it is not Paddle's own op"
+
+    def _result(self, record: OpRecord, value: Any, alias: Any) -> Any:
+        if not value.initialized():
+            return None
+        if not value.is_combine():
+            return self._declare(value, alias if isinstance(alias, Variable) else None)
+        users = value.all_used_ops()
+        if len(users) != 1 or users[0].name() != "builtin.split":
+            if isinstance(alias, list):
+                self._slots[value.hash()] = alias
+                record.obstacle = "its list of results is used whole" if users else None
+                return alias
+            return self._declare(value) if users else None
+        self._splits.add(users[0].id())
+        self._ops[record].append(users[0])
+        elements = users[0].results()
+        aliases = alias if isinstance(alias, list) else [None] * len(elements)
+        return [self._result(record, *pair) for pair in zip(elements, aliases, strict=True)]
+
+    def _overwrites_a_source(self, op: Any) -> bool:
+        attribute = _NAME_ATTRIBUTE_OF_SINK.get(op.name())
+        source = attribute and self._by_name.get(op.str_attr(attribute))
+        return bool(source) and source is not self._slot(op.operand_source(0)).storage
+
+    def _demote_mutable_constants(self) -> None:
+        rewritten = {v.storage for r in self._ops if r.role is not Role.CONSTANT for v in r.writes}
+        for record in self._ops:
+            if record.role is Role.CONSTANT and any(v in rewritten or v.persistent for v in record.writes):
+                record.role = Role.SOURCE
+
+    # Rewriting
+
+    def rewrite(
+        self, order: Sequence[OpRecord | Cluster], segments: Mapping[Cluster, Segment]
+    ) -> None:
+        combines = {op.id() for op in self._combines}
+        with paddle.base.framework._dygraph_guard(None), pir.core.program_guard(self._program):
+            for item in order:
+                if isinstance(item, Cluster):
+                    pir.set_insertion_point_to_block_end(self._block)
+                    self._append_engine_op(item, segments[item])
+                    continue
+                for value in self._ops[item][0].operands_source():
+                    producer = value.get_defining_op() if value.initialized() else None
+                    if producer and producer.id() in combines:
+                        combines.remove(producer.id())
+                        self._block.move_op_to_block_end(producer)
+                for op in self._ops[item]:
+                    self._block.move_op_to_block_end(op)
+        self._remove_replaced([op for c in segments for record in c.ops for op in self._ops[record]])
+
+    def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
+        inputs, state = ([self._values[v] for v in vs] for vs in (cluster.inputs, cluster.state))
+        specs = [v.spec for v in cluster.outputs if isinstance(v.spec, InputSpec)]
+        name = engine_op.op_type(len(specs), bool(state))
+        operands = [inputs, state] if state else [inputs]
+        results = paddle._C_ops._run_custom_op(name, *operands, *engine_op.attributes(segment, specs))
+        new = {v.storage: r for v, r in zip(cluster.outputs + cluster.state, results, strict=True)}
+        for variable in (v for record in cluster.ops for v in record.writes if v.storage in new):
+            old, self._values[variable] = self._values[variable], new[variable.storage]
+            self._values[variable].stop_gradient = old.stop_gradient
+            # Paddle would otherwise recycle the memory of a parameter once this result is dead.
+            self._values[variable].persistable = variable.storage.persistent
+            old.replace_all_uses_with(self._values[variable])
+
+    def _remove_replaced(self, replaced: list[Any]) -> None:
+        doomed = {op.id() for op in replaced}
+        helpers = {op.id() for op in self._combines}
+        helpers |= {ops[0].id() for record, ops in self._ops.items() if record.role is Role.CONSTANT}
+        for op in self._original_order[::-1]:
+            if op.id() in doomed or (op.id() in helpers and op.result(0).use_empty()):
+                self._block.remove_op(op)

@@ -1,0 +1,48 @@
+"""The graph IR: a few primitives, and fused ops that decompose into them.
+
+Modules and names that translators use are gathered here, as in `ir.where(x > 0, x, 0)`.
+"""
+
+from . import dims, elementwise, fused, primitives, sources, views, windows
+from .dims import Dim, Shape
+from .dtypes import DType
+from .elementwise import (
+    absolute,
+    clip,
+    cos,
+    equal,
+    erf,
+    exp,
+    floor,
+    log,
+    maximum,
+    minimum,
+    not_equal,
+    power,
+    relu,
+    round_even,
+    rsqrt,
+    shift_right,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from .graph import Graph, Node, Type, Value
+from .known import from_dims, known_elements
+from .primitives import argsort, check, concat, first_position, gather, reduce, scatter_rows, sum_to
+from .sources import constant, full, full_like, iota, placeholder, random_key
+from .trace import InvalidGraph, Origin, assume_equal, assume_nonnegative, expect, tracing
+from .views import (
+    along,
+    broadcast_shapes,
+    inverse_permutation,
+    move_axis,
+    pad,
+    reindex,
+    replaced,
+    slice_axis,
+    unsqueeze,
+    with_shape,
+)
+from .windows import Sliding

@@ -1,0 +1,302 @@
+"""Symbolic integers, for sizes and for index arithmetic alike.
+
+A `Dim` is an int or a polynomial in canonical form, so equal expressions compare equal. A remainder
+is written `i - i // n * n`, which lets the index arithmetic of a reshape cancel by itself.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+TYPICAL_SIZE = 64
+
+
+class Atom(str):
+    """An indivisible factor. It is its own printed form, which also orders and hashes it."""
+
+    symbols: frozenset[Symbol]
+    nonnegative: bool
+
+
+class Symbol(Atom):
+    """A size known only at run time or, given an `extent`, an index in `range(extent)`."""
+
+    name: str
+    extent: Dim | None
+
+    def __new__(cls, name: str, extent: Dim | None = None) -> Symbol:
+        self = super().__new__(cls, name if extent is None else f"{name}<{extent}>")
+        self.name, self.extent = name, extent
+        self.symbols, self.nonnegative = frozenset([self]), True
+        return self
+
+    @property
+    def dim(self) -> Poly:
+        return Poly({(self,): 1})
+
+
+class Call(Atom):
+    """`floordiv`, `min` or `max` of two dims."""
+
+    function: str
+    args: tuple[Dim, Dim]
+
+    def __new__(cls, function: str, a: Dim, b: Dim) -> Call:
+        self = super().__new__(cls, f"{function}({a}, {b})")
+        self.function, self.args = function, (a, b)
+        self.symbols = symbols(a) | symbols(b)
+        self.nonnegative = (any if function == "max" else all)(map(is_nonnegative, (a, b)))
+        return self
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = dict[Monomial, int]
+
+
+class Poly:
+    """A sum of products of atoms that is not a constant. Build one with arithmetic."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly) and self.terms == other.terms
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is known only at run time")
+
+    def __repr__(self) -> str:
+        def term(monomial: Monomial, factor: int) -> str:
+            return "*".join(monomial if factor == 1 and monomial else (str(factor), *monomial))
+
+        return " + ".join(term(*item) for item in sorted(self.terms.items(), reverse=True))
+
+    def __add__(self, other: Dim) -> Dim:
+        return total((self, other)) if isinstance(other, int | Poly) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
+        result: Terms = {}
+        for left, a in self.terms.items():
+            for right, b in terms(other).items():
+                monomial = tuple(sorted(left + right))
+                result[monomial] = result.get(monomial, 0) + a * b
+        return from_terms(result)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Dim:
+        return other - other // self * self
+
+
+Dim: TypeAlias = int | Poly
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def terms(dim: Dim) -> Terms:
+    if isinstance(dim, Poly):
+        return dim.terms
+    return {(): dim} if dim else {}
+
+
+def from_terms(summands: Terms) -> Dim:
+    kept = {monomial: factor for monomial, factor in summands.items() if factor}
+    return Poly(kept) if any(kept) else kept.get((), 0)
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    result: Terms = {}
+    for dim in dims:
+        for monomial, factor in terms(dim).items():
+            result[monomial] = result.get(monomial, 0) + factor
+    return from_terms(result)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def symbols(dim: Dim) -> frozenset[Symbol]:
+    return frozenset().union(*(atom.symbols for monomial in terms(dim) for atom in monomial))
+
+
+def as_symbol(dim: Dim) -> Symbol | None:
+    """The symbol that `dim` consists of, if it is just that."""
+    match list(terms(dim).items()):
+        case [((Symbol() as symbol,), 1)]:
+            return symbol
+    return None
+
+
+def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
+    """What `dim` grows by when `symbol` grows by one, or None if it is not linear in it."""
+    result: Terms = {}
+    for monomial, factor in terms(dim).items():
+        others = tuple(atom for atom in monomial if symbol not in atom.symbols)
+        if len(others) < len(monomial):
+            if len(others) + 1 < len(monomial) or symbol not in monomial:
+                return None
+            result[others] = factor
+    return from_terms(result)
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether that is certain. Indices that pull the sum down are taken at their largest."""
+    if isinstance(dim, int):
+        return dim >= 0
+    bound: list[Dim] = []
+    for monomial, factor in dim.terms.items():
+        if not all(atom.nonnegative for atom in monomial):
+            return False
+        bound.append(factor * product(_largest(a) if factor < 0 else _dim(a) for a in monomial))
+    return all(factor > 0 for factor in terms(total(bound)).values())
+
+
+def _dim(atom: Atom) -> Poly:
+    return Poly({(atom,): 1})
+
+
+def _largest(atom: Atom) -> Dim:
+    if isinstance(atom, Symbol) and atom.extent is not None:
+        return atom.extent - 1
+    return _dim(atom)
+
+
+def _floordiv(a: Dim, b: Dim) -> Dim:
+    quotient, rest = _long_division(a, b)
+    if isinstance(rest, int) and isinstance(b, int):
+        return quotient + rest // b
+    if rest == 0 or (is_nonnegative(rest) and is_nonnegative(b - 1 - rest)):
+        return quotient
+    if len(terms(rest)) > len(terms(a)):
+        quotient, rest = 0, a
+    if isinstance(b, int):
+        whole, part = divmod(terms(rest).get((), 0), b)
+        quotient, rest = quotient + whole, rest - terms(rest).get((), 0) + part
+    return quotient + _dim(Call("floordiv", rest, b))
+
+
+def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Some `(quotient, rest)` with `a == quotient * b + rest`; exact whenever `b` divides `a`."""
+    if b == 0:
+        raise ZeroDivisionError(f"{a} // 0")
+    lead, lead_factor = max(terms(b).items(), key=lambda term: (len(term[0]), term[0]))
+
+    def leading_quotient(dim: Dim) -> Dim | None:
+        for monomial, factor in terms(dim).items():
+            if factor % lead_factor == 0 and all(monomial.count(x) >= lead.count(x) for x in lead):
+                left = list(monomial)
+                for atom in lead:
+                    left.remove(atom)
+                return from_terms({tuple(left): factor // lead_factor})
+        return None
+
+    quotient: Dim = 0
+    while (part := leading_quotient(a)) is not None:
+        quotient, a = quotient + part, a - part * b
+    return quotient, a
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(b - a):
+        return a
+    return b if is_nonnegative(a - b) else _dim(Call("min", a, b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(a - b):
+        return a
+    return b if is_nonnegative(b - a) else _dim(Call("max", a, b))
+
+
+FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "floordiv": lambda a, b: 0 if b == 0 else operator.floordiv(a, b),  # 0: an empty tensor
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def fold(
+    dim: Dim,
+    value_of: Callable[[Symbol], Any],
+    functions: Mapping[str, Callable[[Any, Any], Any]] = FUNCTIONS,
+) -> Any:
+    """Computes `dim` in any arithmetic: ints, dims, NumPy arrays."""
+
+    def atom_value(atom: Atom) -> Any:
+        if isinstance(atom, Call):
+            return functions[atom.function](*(fold(a, value_of, functions) for a in atom.args))
+        assert isinstance(atom, Symbol)
+        return value_of(atom)
+
+    if isinstance(dim, int):
+        return dim
+    return sum(math.prod(map(atom_value, m), start=factor) for m, factor in dim.terms.items())
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    result: Dim = fold(dim, lambda symbol: values.get(symbol, symbol.dim))
+    return result
+
+
+def estimate(dim: Dim) -> int:
+    """A plausible value, for choices that affect speed and never the result."""
+    return int(fold(dim, lambda _: TYPICAL_SIZE))
+
+
+def indices(shape: Iterable[Dim], prefix: str = "i") -> Shape:
+    """An index that ranges over `shape`: a symbol for each axis, or 0 where it has one element."""
+    return tuple(0 if n == 1 else Symbol(f"{prefix}{k}", n).dim for k, n in enumerate(shape))
+
+
+def flatten_index(index: Iterable[Dim], shape: Iterable[Dim]) -> Dim:
+    flat: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def unflatten_index(flat: Dim, shape: Shape) -> Shape:
+    index: list[Dim] = []
+    outer: Dim = 0
+    for axis, size in enumerate(shape):
+        inner = product(shape[axis + 1 :])
+        upto = outer if size == 1 or inner == 0 else flat // inner
+        index.append(upto - outer * size)
+        outer = upto
+    return tuple(index)

@@ -1,0 +1,130 @@
+"""Elementwise primitives. Their nodes have operands of one shape; calling them broadcasts."""
+
+from collections.abc import Callable
+
+from . import sources, views
+from .dtypes import DType
+from .graph import Operand, Primitive, Type, Value
+from .trace import expect
+
+Domain = Callable[[DType], bool]
+
+
+def _anything(dtype: DType) -> bool:
+    return True
+
+
+def _numbers(dtype: DType) -> bool:
+    return dtype is not DType.bool
+
+
+def _floats(dtype: DType) -> bool:
+    return dtype.is_float
+
+
+def _integers(dtype: DType) -> bool:
+    return dtype.is_integer
+
+
+def _bits(dtype: DType) -> bool:
+    return not dtype.is_float
+
+
+class Elementwise(Primitive):
+    """Each element of the output depends only on the operands' elements at the same position."""
+
+
+class Arithmetic(Elementwise):
+    """An elementwise op whose operands have one type. Plain numbers take that type."""
+
+    def __init__(self, name: str, domain: Domain, result: DType | None = None) -> None:
+        def rule(first: Type, *others: Type) -> Type:
+            if any(other != first for other in others) or not domain(first.dtype):
+                expect(False, f"cannot apply {name} to {', '.join(map(str, (first, *others)))}")
+            return Type(result or first.dtype, first.shape)
+
+        super().__init__(rule, name)
+
+    def __call__(self, *operands: Operand) -> Value:  # type: ignore[override]
+        return self.node(*_conform(operands)).out
+
+
+def _conform(operands: tuple[Operand, ...], *also: Value) -> list[Value]:
+    values = [x for x in operands if isinstance(x, Value)]
+    shape = views.broadcast_shapes(*(x.shape for x in (*values, *also)))
+    return [
+        x.broadcast_to(shape) if isinstance(x, Value) else sources.full(shape, x, values[0].dtype)
+        for x in (*operands, *also)
+    ]
+
+
+negate = Arithmetic("negate", _numbers)
+absolute = Arithmetic("absolute", _numbers)
+invert = Arithmetic("invert", _bits)
+sqrt = Arithmetic("sqrt", _floats)
+exp = Arithmetic("exp", _floats)
+log = Arithmetic("log", _floats)
+tanh = Arithmetic("tanh", _floats)
+erf = Arithmetic("erf", _floats)
+sin = Arithmetic("sin", _floats)
+cos = Arithmetic("cos", _floats)
+floor = Arithmetic("floor", _floats)
+round_even = Arithmetic("round_even", _floats)
+
+add = Arithmetic("add", _numbers)
+subtract = Arithmetic("subtract", _numbers)
+multiply = Arithmetic("multiply", _numbers)
+divide = Arithmetic("divide", _floats)
+floor_divide = Arithmetic("floor_divide", _integers)  # by zero: zero
+power = Arithmetic("power", _floats)
+maximum = Arithmetic("maximum", _anything)  # NaN wins, here and in `minimum`
+minimum = Arithmetic("minimum", _anything)
+bit_and = Arithmetic("bit_and", _bits)
+bit_or = Arithmetic("bit_or", _bits)
+bit_xor = Arithmetic("bit_xor", _bits)
+shift_right = Arithmetic("shift_right", _integers)  # by less than the width
+
+equal = Arithmetic("equal", _anything, DType.bool)
+not_equal = Arithmetic("not_equal", _anything, DType.bool)
+less = Arithmetic("less", _anything, DType.bool)
+less_equal = Arithmetic("less_equal", _anything, DType.bool)
+
+
+@Elementwise
+def SELECT(condition: Type, if_true: Type, if_false: Type) -> Type:
+    fits = condition == Type(DType.bool, if_true.shape) and if_true == if_false
+    expect(fits, f"cannot select between {if_true} and {if_false} by {condition}")
+    return if_true
+
+
+@Elementwise
+def CAST(x: Type, *, dtype: DType) -> Type:
+    return Type(dtype, x.shape)
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    """At least one of the alternatives must be a value, to give the type."""
+    yes, no, condition = _conform((if_true, if_false), condition)
+    return SELECT(condition, yes, no)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    if x.dtype is dtype:
+        return x
+    value = sources.uniform_value(x)
+    if isinstance(value, int | float):
+        return sources.full(x.shape, value, dtype)
+    return CAST(x, dtype=dtype)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / sqrt(x)
+
+
+def relu(x: Value) -> Value:
+    """NaN becomes 0, as in Paddle and oneDNN."""
+    return where(x > 0, x, 0)
+
+
+def clip(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)

@@ -1,0 +1,14 @@
+"""The fused ops, by family. A backend has a kernel for one, or runs its decomposition."""
+
+from .convolution import conv, conv_input_grad, conv_weight_grad
+from .linear import linear, matmul, matmul_grad
+from .normalization import batch_norm, batch_norm_grad, normalize_by_statistics
+from .pooling import avg_pool, avg_pool_grad, max_pool, max_pool_grad
+from .softmax import (
+    log_softmax,
+    log_softmax_grad,
+    softmax,
+    softmax_cross_entropy,
+    softmax_cross_entropy_grad,
+    softmax_grad,
+)

@@ -1,0 +1,76 @@
+"""Normalisation. Batch norm takes `[batch, channel, ...]`, and vectors with one entry a channel."""
+
+from typing import NamedTuple
+
+from .. import dims, elementwise, views
+from ..dtypes import DType
+from ..fused_op import fused_op
+from ..graph import Value
+
+
+class BatchNormOutputs(NamedTuple):
+    out: Value
+    mean: Value
+    variance: Value  # biased
+    inv_std: Value
+
+
+@fused_op
+def batch_norm(
+    x: Value, scale: Value | None, bias: Value | None, *, epsilon: float
+) -> BatchNormOutputs:
+    """Normalises by the batch's own statistics."""
+    # Both moments come from one pass. Double precision keeps their difference exact enough
+    # for any mean at which float32 can still tell the values apart.
+    wide = x.astype(DType.float64)
+    mean = wide.mean(_all_but_channels(x))
+    if x.dtype is DType.float64:
+        centred = x - _per_channel(mean, x)
+        variance = (centred * centred).mean(_all_but_channels(x))
+    else:
+        variance = elementwise.maximum((wide * wide).mean(_all_but_channels(x)) - mean * mean, 0)
+    mean, variance = mean.astype(x.dtype), variance.astype(x.dtype)
+    inv_std = elementwise.rsqrt(variance + epsilon)
+    out = normalize_by_statistics(x, mean, inv_std, scale, bias)
+    return BatchNormOutputs(out, mean, variance, inv_std)
+
+
+@fused_op
+def normalize_by_statistics(
+    x: Value, mean: Value, inv_std: Value, scale: Value | None, bias: Value | None
+) -> Value:
+    gain = inv_std if scale is None else inv_std * scale
+    out = (x - _per_channel(mean, x)) * _per_channel(gain, x)
+    return out if bias is None else out + _per_channel(bias, x)
+
+
+class BatchNormGrads(NamedTuple):
+    dx: Value
+    dscale: Value
+    dbias: Value
+
+
+@fused_op
+def batch_norm_grad(
+    x: Value, dy: Value, mean: Value, inv_std: Value, scale: Value | None, *, frozen: bool
+) -> BatchNormGrads:
+    """With `frozen` statistics, `x` had no effect on `mean` and `inv_std`."""
+    axes = _all_but_channels(x)
+    dy = views.with_shape(dy, x.shape, "the output's gradient")
+    centred = x - _per_channel(mean, x)
+    dbias = dy.sum(axes)
+    dscale = (dy * centred).sum(axes) * inv_std
+    if not frozen:
+        count = dims.product(x.shape[axis] for axis in axes)
+        through_variance = centred * _per_channel(dscale * inv_std / count, x)
+        dy = dy - _per_channel(dbias / count, x) - through_variance
+    gain = inv_std if scale is None else inv_std * scale
+    return BatchNormGrads(dy * _per_channel(gain, x), dscale, dbias)
+
+
+def _all_but_channels(x: Value) -> list[int]:
+    return [0, *range(2, x.rank)]
+
+
+def _per_channel(vector: Value, x: Value) -> Value:
+    return views.along(views.with_shape(vector, [x.shape[1]], "a per-channel operand"), 1, x.rank)

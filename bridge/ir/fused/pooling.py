@@ -1,0 +1,63 @@
+"""Pooling over the trailing axes of `[batch, channel, *image]`."""
+
+from .. import dims, elementwise, sources, views
+from ..dims import Shape
+from ..dtypes import DType
+from ..fused_op import fused_op
+from ..graph import Value
+from ..windows import Sliding, fold, unfold
+
+
+@fused_op
+def max_pool(x: Value, *, window: Shape, sliding: Sliding) -> Value:
+    return unfold(x, window, sliding, x.dtype.lowest).max(_last(window))
+
+
+@fused_op
+def max_pool_grad(x: Value, out: Value, dy: Value, *, window: Shape, sliding: Sliding) -> Value:
+    """Of equal maxima, the first in each window takes the whole gradient."""
+    windows = unfold(x, window, sliding, float("nan"))  # padding equals nothing
+    entry = dims.flatten_index(dims.indices(windows.shape)[-len(window) :], window)
+    count = dims.product(window)
+    narrow = DType.uint8 if isinstance(count, int) and count < 256 else DType.int32
+    entries = sources.INDEX(expression=entry, shape=windows.shape).astype(DType.int32)
+    is_maximum = elementwise.equal(windows, _per_window(out, window))
+    winner = elementwise.where(is_maximum, entries, count).min(_last(window), keepdims=True)
+    won = elementwise.equal(entries.astype(narrow), winner.astype(narrow))
+    return fold(elementwise.where(won, _per_window(dy, window), 0), x.shape[2:], sliding)
+
+
+@fused_op
+def avg_pool(x: Value, *, window: Shape, sliding: Sliding, counted_padding: Shape) -> Value:
+    """`counted_padding` is how far before, then after, each axis the divisor counts padding."""
+    sums = unfold(x, window, sliding).sum(_last(window))
+    return sums / _counts(x.shape[2:], window, sliding, counted_padding).astype(x.dtype)
+
+
+@fused_op
+def avg_pool_grad(
+    dy: Value, *, image: Shape, window: Shape, sliding: Sliding, counted_padding: Shape
+) -> Value:
+    share = dy / _counts(image, window, sliding, counted_padding).astype(dy.dtype)
+    return fold(_per_window(share, window).broadcast_to((*share.shape, *window)), image, sliding)
+
+
+def _last(window: Shape) -> range:
+    return range(-len(window), 0)
+
+
+def _per_window(x: Value, window: Shape) -> Value:
+    return views.reshape(x, (*x.shape, *(1 for _ in window)))
+
+
+def _counts(image: Shape, window: Shape, sliding: Sliding, counted_padding: Shape) -> Value:
+    positions = sliding.positions(image, window)
+    extents = []
+    for axis, i in enumerate(dims.indices(positions)):
+        start = i * sliding.strides[axis] - sliding.pad_before[axis]
+        end = start + window[axis]
+        before, after = counted_padding[axis], counted_padding[len(image) + axis]
+        start = start if before == sliding.pad_before[axis] else dims.maximum(start, -before)
+        end = end if after == sliding.pad_after[axis] else dims.minimum(end, image[axis] + after)
+        extents.append(end - start)
+    return sources.INDEX(expression=dims.product(extents), shape=positions)

@@ -1,0 +1,82 @@
+"""Fused ops. One is declared by its decomposition, which also infers its types."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+from . import sources, trace
+from .graph import Attrs, Graph, Node, Op, Type, Value
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Body(NamedTuple):
+    graph: Graph
+    output_names: tuple[str, ...]
+    result_class: Any
+
+
+class FusedOp(Op, Generic[P, R]):
+    """Decorates a function of values (positional, maybe None) and attributes (keyword-only).
+
+    The function returns a value, or a named tuple of them in which any may be None.
+    """
+
+    def __init__(self, decomposition: Callable[P, R]) -> None:
+        super().__init__(decomposition.__name__, self._infer)
+        self.__doc__ = decomposition.__doc__
+        self._decomposition = decomposition
+        self._signature = inspect.signature(decomposition)
+        self._body = functools.lru_cache(maxsize=512)(self._trace)
+        self.input_names = [
+            name for name, p in self._signature.parameters.items() if p.kind is not p.KEYWORD_ONLY
+        ]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        node = self.node(*bound.args, **bound.kwargs)
+        result_class = self._body_of(node).result_class
+        if result_class is Value:
+            return node.out  # type: ignore[return-value]
+        result: R = result_class(*map(node.outputs.get, result_class._fields))
+        return result
+
+    def body(self, node: Node) -> tuple[Graph, Sequence[str]]:
+        """The decomposition of `node`, over the inputs that are present, and its outputs' names."""
+        return self._body_of(node)[:2]
+
+    def _body_of(self, node: Node) -> _Body:
+        return self._body(tuple(v and v.type for v in node.inputs), _frozen(node.attrs))
+
+    def _infer(self, *types: Type | None, **attrs: Any) -> dict[str, Type]:
+        graph, names, _ = self._body(types, _frozen(attrs))
+        for guard in graph.guards:
+            trace.current_trace().guards[guard] = None
+        return {name: value.type for name, value in zip(names, graph.outputs, strict=True)}
+
+    def _trace(self, types: tuple[Type | None, ...], attrs: tuple[tuple[str, Any], ...]) -> _Body:
+        with trace.tracing() as traced, trace.originating_from(()):
+            inputs = [
+                type_ and sources.placeholder(name, *type_)
+                for name, type_ in zip(self.input_names, types, strict=True)
+            ]
+            result: Any = self._decomposition(*inputs, **dict(attrs))  # type: ignore[arg-type,call-arg]
+        assert not traced.checks, "checks belong in translators, where they outlive fusion"
+        named = {"out": result} if isinstance(result, Value) else result._asdict()
+        outputs = {name: value for name, value in named.items() if value is not None}
+        present = tuple(value for value in inputs if value is not None)
+        graph = Graph(present, tuple(outputs.values()), guards=tuple(traced.guards))
+        return _Body(graph, tuple(outputs), type(result))
+
+
+def _frozen(attrs: Attrs) -> tuple[tuple[str, Any], ...]:
+    return tuple(attrs.items())
+
+
+def fused_op(decomposition: Callable[P, R]) -> FusedOp[P, R]:
+    return FusedOp(decomposition)

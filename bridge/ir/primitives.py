@@ -1,0 +1,133 @@
+"""The primitives that combine or move elements: reductions, joins, indexing by data, checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from . import dims, elementwise, sources, views
+from .dims import Dim, Shape
+from .dtypes import DType
+from .graph import Axes, Primitive, Type, Value
+from .trace import assume_nonnegative, current_origins, current_trace, expect
+
+
+@Primitive
+def REDUCE(x: Type, *, combine: str, axes: tuple[int, ...]) -> Type:
+    """Keeps the reduced axes, at size 1."""
+    expect(combine in ("add", "multiply", "maximum", "minimum"), f"cannot reduce by {combine}")
+    expect(x.dtype is not DType.bool or combine.endswith("mum"), f"cannot {combine} booleans")
+    return Type(x.dtype, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
+
+
+@Primitive
+def CONCAT(first: Type, *others: Type, axis: int) -> Type:
+    for other in others:
+        same = Type(other.dtype, views.replaced(other.shape, axis, first.shape[axis])) == first
+        expect(same, f"cannot join {first} and {other} along axis {axis}")
+    length = dims.total(piece.shape[axis] for piece in (first, *others))
+    return Type(first.dtype, views.replaced(first.shape, axis, length))
+
+
+@Primitive
+def GATHER(x: Type, index: Type, *, axis: int) -> Type:
+    """NumPy's `take_along_axis`. Indices are clamped, so that no read can stray."""
+    fits = index == Type(DType.int64, views.replaced(x.shape, axis, index.shape[axis]))
+    expect(fits, f"cannot index {x} by {index} along axis {axis}")
+    return Type(x.dtype, index.shape)
+
+
+@Primitive
+def SCATTER_ROWS(
+    base: Type | None, rows: Type, updates: Type, *, height: Dim, accumulate: bool
+) -> Type:
+    """A matrix, zero if absent, with `updates[i]` added to or put in `rows[i]`, in order.
+
+    Updates for rows that do not exist are dropped.
+    """
+    result = Type(updates.dtype, (height, *updates.shape[1:]))
+    fits = len(result.shape) == 2 and rows == Type(DType.int64, updates.shape[:1])
+    expect(fits and base in (None, result), f"cannot scatter {updates} by {rows} into {base}")
+    return result
+
+
+@Primitive
+def ARGSORT(x: Type, *, count: Dim, descending: bool) -> Type:
+    """The first `count` positions in sorted order along the last axis. Stable; NaN is largest."""
+    for margin in (count, x.shape[-1] - count):
+        assume_nonnegative(margin, f"cannot take {count} of {x.shape[-1]} elements")
+    return Type(DType.int64, views.replaced(x.shape, -1, count))
+
+
+@Primitive
+def CHECK(failed: Type, culprit: Type, *, message: str) -> Type:
+    """Stops the run with `message` and `culprit` if `failed`. Its output is only a token."""
+    fits = (failed, culprit) == (Type(DType.bool, ()), Type(DType.int64, ()))
+    expect(fits, f"cannot check {failed} and report {culprit}")
+    return Type(DType.bool, (0,))
+
+
+def identity_of(combine: str, dtype: DType) -> float:
+    return {"add": 0, "multiply": 1, "maximum": dtype.lowest, "minimum": dtype.highest}[combine]
+
+
+def reduce(x: Value, combine: str, axis: Axes = None, keepdims: bool = False) -> Value:
+    axes = x.axes(axis)
+    kept = [n for a, n in enumerate(x.shape) if a not in axes]
+    if effective := tuple(a for a in axes if x.shape[a] != 1):
+        empty = x.size == 0
+        x = REDUCE(x, combine=combine, axes=effective)
+        x = sources.full_like(x, identity_of(combine, x.dtype)) if empty else x
+    return x if keepdims else x.reshape(kept)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """The adjoint of broadcasting `shape` to that of `x`."""
+    expect(x.rank >= len(shape), f"cannot sum {list(x.shape)} to {list(shape)}")
+    padded = (1,) * (x.rank - len(shape)) + shape
+    summed = x.sum([axis for axis, n in enumerate(padded) if n == 1], keepdims=True)
+    return views.with_shape(summed, padded, "the gradient").reshape(shape)
+
+
+def concat(pieces: Sequence[Value], axis: int) -> Value:
+    first, axis = pieces[0], pieces[0].axis(axis)
+    for piece in pieces:
+        expect(piece.rank == first.rank, f"cannot join {first.type} and {piece.type}")
+    pieces = [views.with_shape(p, views.replaced(first.shape, axis, p.shape[axis])) for p in pieces]
+    pieces = [piece for piece in pieces if piece.shape[axis] != 0] or [first]
+    return pieces[0] if len(pieces) == 1 else CONCAT(*pieces, axis=axis)
+
+
+def gather(x: Value, index: Value, axis: int) -> Value:
+    """NumPy's `take_along_axis`, with its broadcasting."""
+    axis = x.axis(axis)
+    expect(index.rank == x.rank and index.dtype.is_integer, f"cannot index {x.type} by {index.type}")
+    shape = views.broadcast_shapes(*(views.replaced(v.shape, axis, 1) for v in (x, index)))
+    x, index = (v.broadcast_to(views.replaced(shape, axis, v.shape[axis])) for v in (x, index))
+    if x.shape[axis] == 0:
+        return sources.full(index.shape, 0, x.dtype)
+    return GATHER(x, index.astype(DType.int64), axis=axis)
+
+
+def scatter_rows(base: Value, rows: Value, updates: Value, *, accumulate: bool) -> Value:
+    updates = views.with_shape(updates, (*rows.shape, *base.shape[1:]))
+    start = None if repr(sources.uniform_value(base)) in ("0", "0.0") else base
+    return SCATTER_ROWS(
+        start, rows.astype(DType.int64), updates, height=base.shape[0], accumulate=accumulate
+    )
+
+
+def argsort(x: Value, count: Dim, *, descending: bool) -> Value:
+    return ARGSORT(x, count=count, descending=descending)
+
+
+def first_position(found: Value, axis: int) -> Value:
+    """Where along `axis` the first true element is, or its length if none is. Keeps the axis."""
+    position = sources.iota(found.shape, axis)
+    return elementwise.where(found, position, found.shape[axis]).min(axis, keepdims=True)
+
+
+def check(invalid: Value, culprits: Value, requirement: str) -> None:
+    """Fails the run, before it overwrites anything, if any element is `invalid`."""
+    culprit = elementwise.where(invalid, culprits.astype(DType.int64), DType.int64.lowest).max()
+    message = ": ".join([*(origin.op for origin in current_origins()), requirement])
+    current_trace().checks.append(CHECK(invalid.max(), culprit, message=message))

@@ -1,0 +1,70 @@
+"""Primitives with no operands."""
+
+from collections.abc import Iterable, Sequence
+
+from . import dims
+from .dims import Dim, Poly, Shape
+from .dtypes import DType
+from .graph import Primitive, Type, Value
+from .trace import current_trace, expect
+
+
+@Primitive
+def INPUT(*, name: str, dtype: DType, shape: Shape) -> Type:
+    return Type(dtype, shape)
+
+
+@Primitive
+def FULL(*, value: Dim | float, dtype: DType, shape: Shape) -> Type:
+    return Type(dtype, shape)
+
+
+@Primitive
+def CONSTANT(*, values: tuple[float, ...], dtype: DType, shape: Shape) -> Type:
+    expect(len(values) == dims.product(shape), f"{len(values)} values do not fill {list(shape)}")
+    return Type(dtype, shape)
+
+
+@Primitive
+def INDEX(*, expression: Dim, shape: Shape) -> Type:
+    """Each element is `expression` of its own position, `dims.indices(shape)`."""
+    return Type(DType.int64, shape)
+
+
+def placeholder(name: str, dtype: DType, shape: Iterable[Dim]) -> Value:
+    return INPUT(name=name, dtype=dtype, shape=tuple(shape))
+
+
+def random_key() -> Value:
+    """A scalar input that the caller fills with 64 fresh random bits on every run."""
+    keys = current_trace().random_keys
+    keys.append(placeholder(f"key{len(keys)}", DType.int64, ()))
+    return keys[-1]
+
+
+def full(shape: Iterable[Dim], value: Dim | float, dtype: DType) -> Value:
+    stored = value if isinstance(value, Poly) else dtype.round(value)
+    return FULL(value=stored, dtype=dtype, shape=tuple(shape))
+
+
+def full_like(x: Value, value: Dim | float) -> Value:
+    return full(x.shape, value, x.dtype)
+
+
+def constant(values: Sequence[float], dtype: DType, shape: Iterable[Dim] | None = None) -> Value:
+    """From its elements in row-major order. It is a vector unless given a shape."""
+    sizes = (len(values),) if shape is None else tuple(shape)
+    if len(values) <= 1 and len(values) == dims.product(sizes):
+        return full(sizes, values[0] if values else 0, dtype)
+    return CONSTANT(values=tuple(map(dtype.round, values)), dtype=dtype, shape=sizes)
+
+
+def iota(shape: Iterable[Dim], axis: int) -> Value:
+    """Each element's position along `axis`."""
+    sizes = tuple(shape)
+    return INDEX(expression=dims.indices(sizes)[axis], shape=sizes)
+
+
+def uniform_value(x: Value) -> Dim | float | None:
+    """The one value of all of `x`'s elements, if it was made that way."""
+    return x.node.attrs["value"] if x.node.op is FULL else None

@@ -1,0 +1,48 @@
+"""Checks that a graph is well formed."""
+
+from collections.abc import Iterator
+
+from . import dims, primitives, sources, trace
+from .dims import Symbol
+from .graph import Graph, Node
+from .trace import InvalidGraph, expect
+
+
+def verify(graph: Graph) -> None:
+    """Raises InvalidGraph, naming the first node at fault."""
+    stated = [*(v.shape for v in graph.inputs), *graph.contents.values()]
+    bound = {symbol for shape in stated for n in shape if (symbol := dims.as_symbol(n))}
+    inputs = {value.node for value in graph.inputs}
+    expect(len(inputs) == len(graph.inputs), "an input is listed twice")
+    for node in graph.nodes:
+        try:
+            expect((node.op is sources.INPUT) == (node in inputs), "is not a declared input")
+            _verify_node(node, bound)
+        except (InvalidGraph, TypeError) as error:
+            origins = "".join(f" from {origin}" for origin in node.origins)
+            raise InvalidGraph(f"{node.op}{origins}: {error}") from error
+    for position, value in graph.updates.items():
+        target = graph.inputs[position]
+        expect(value.type == target.type, f"cannot overwrite {target.type} with {value.type}")
+    expect(all(v.node.op is primitives.CHECK for v in graph.checks), "a check is not one")
+    for guard in graph.guards:
+        expect(dims.symbols(guard) <= bound, f"no input determines the guard {guard}")
+
+
+def _verify_node(node: Node, bound: set[Symbol]) -> None:
+    with trace.tracing():
+        inferred = node.op.infer(*(value and value.type for value in node.inputs), **node.attrs)
+    recorded = {name: value.type for name, value in node.outputs.items()}
+    expect(inferred == recorded, f"has outputs {recorded}, but its operands give {inferred}")
+    shapes = [value.shape for value in node.outputs.values()]
+    own_axes = dims.symbols(dims.total(dims.indices(shapes[0])))
+    free = set(_symbols_in((*node.attrs.values(), *shapes))) - bound - own_axes
+    expect(not free, f"no input determines {', '.join(sorted(free))}")
+
+
+def _symbols_in(attribute: object) -> Iterator[Symbol]:
+    if isinstance(attribute, dims.Poly):
+        yield from dims.symbols(attribute)
+    elif isinstance(attribute, tuple):
+        for item in attribute:
+            yield from _symbols_in(item)

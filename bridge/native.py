@@ -1,0 +1,71 @@
+"""Finds and loads the two extensions, which fit only the Paddle that they were built against."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from types import ModuleType
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+
+def paddle_libraries() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    assert spec and spec.origin, "PaddlePaddle is not installed"
+    return Path(spec.origin).with_name("libs")
+
+
+def bind_openmp_early() -> None:
+    """Ties oneDNN and the executor to Paddle's OpenMP. Only works before Paddle loads oneDNN.
+
+    Otherwise both would bind to that of a library imported earlier, such as PyTorch's.
+    """
+    spec = importlib.util.find_spec("paddle_bridge._cpu")
+    with contextlib.suppress(OSError):  # `incompatibility` says why, if it matters
+        if spec and spec.origin and hasattr(ctypes.CDLL(None), "GOMP_parallel"):
+            ctypes.CDLL(spec.origin, os.RTLD_NOW | os.RTLD_DEEPBIND)
+
+
+def load_executor() -> ModuleType:
+    """Does not import Paddle, though it uses the oneDNN and OpenMP in Paddle's folder."""
+    return importlib.import_module("paddle_bridge._cpu")
+
+
+def incompatibility(version: str, commit: str) -> str | None:
+    """Why the extensions cannot be used with this Paddle, and what to do; None if they can."""
+    built = json.loads(Path(__file__).with_name("built_for.json").read_bytes())
+    if not (paddle_libraries() / "libdnnl.so.3").exists():
+        problem = "this PaddlePaddle has no oneDNN. Install one that has it"
+    elif (version, commit) != (built["full_version"], built["commit"]):
+        problem = (
+            f"it was built for PaddlePaddle {built['full_version']} ({built['commit'][:8]}), "
+            f"but this is {version} ({commit[:8]})"
+        )
+    else:
+        return None
+    return f"{problem}. Rebuild the bridge with: {rebuild_command()}"
+
+
+def rebuild_command() -> str:
+    pip = f"{shlex.quote(sys.executable)} -m pip install"
+    return (
+        f"{pip} 'setuptools>=77' pybind11 onednn-devel-cpu-gomp==2023.2.0 && {pip} --no-deps "
+        f"--no-build-isolation --force-reinstall --no-cache-dir {shlex.quote(_source())}"
+    )
+
+
+def _source() -> str:
+    """Where pip installed the bridge from, if that was its source."""
+    text = importlib.metadata.distribution("paddle-bridge").read_text("direct_url.json")
+    origin = json.loads(text or "{}")
+    if vcs := origin.get("vcs_info"):
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    if "dir_info" in origin:
+        return url2pathname(urlparse(origin["url"]).path)
+    return "path/to/the/paddle-bridge/source"

@@ -1,0 +1,115 @@
+"""Rewrite rules as data: `@RULES.rule(P.add(P.matmul(P.a, P.b).single_use(), P.bias))`."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from ..ir import Graph, Node, Value, sources, trace
+from ..ir.graph import OPS
+from .rewrite import Replacement, rewrite
+
+Bindings: TypeAlias = dict[str, Value | None]
+Builder: TypeAlias = Callable[..., Value | None]
+Match: TypeAlias = tuple[Bindings, tuple[Node, ...]]
+
+_COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "equal", "not_equal", "bit_and", "bit_or"}
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Matches anything, under `label`; or, once called with operands, the op of that name.
+
+    An operand may also be a number, for a tensor filled with it, or None, for an absent input.
+    """
+
+    label: str | None
+    op: str | None = None
+    operands: tuple[Pattern | float | None, ...] = ()
+    max_uses: float = math.inf
+
+    def __call__(self, *operands: Pattern | float | None) -> Pattern:
+        assert self.label in OPS, f"no op is named {self.label}"
+        return Pattern(None, self.label, operands)
+
+    def named(self, label: str) -> Pattern:
+        return replace(self, label=label)
+
+    def single_use(self) -> Pattern:
+        """Nothing else reads the value, so absorbing it leaves no work duplicated."""
+        return self.used_at_most(1)
+
+    def used_at_most(self, times: int) -> Pattern:
+        return replace(self, max_uses=times)
+
+
+class _Patterns:
+    def __getattr__(self, name: str) -> Pattern:
+        return Pattern(name)
+
+
+P = _Patterns()
+
+
+def _match(
+    pattern: Pattern | float | None, value: Value | None, so_far: Match, uses: Counter[Value]
+) -> Iterator[Match]:
+    bindings, nodes = so_far
+    if not isinstance(pattern, Pattern):
+        if value is None or pattern is None:
+            yield from [so_far] if value is pattern else []
+        elif sources.uniform_value(value) == value.dtype.round(pattern):
+            yield so_far
+        return
+    if pattern.label:
+        if bindings.get(pattern.label, value) is not value:
+            return
+        bindings = bindings | {pattern.label: value}
+    if pattern.op is None:
+        yield bindings, nodes
+        return
+    if value is None or value.node.op.name != pattern.op or uses[value] > pattern.max_uses:
+        return
+    inputs = value.node.inputs
+    if len(inputs) != len(pattern.operands):
+        return
+    for order in [inputs, inputs[::-1]] if pattern.op in _COMMUTATIVE else [inputs]:
+        matches = [(bindings, (*nodes, value.node))]
+        for part, operand in zip(pattern.operands, order, strict=True):
+            matches = [m for earlier in matches for m in _match(part, operand, earlier, uses)]
+        yield from matches
+
+
+class Rules:
+    """A pass made of rules. A rule's function takes the labels it needs, and may answer None."""
+
+    def __init__(self) -> None:
+        self._by_op: defaultdict[str | None, list[tuple[Pattern, Builder, list[str]]]]
+        self._by_op = defaultdict(list)
+
+    def rule(self, pattern: Pattern) -> Callable[[Builder], Builder]:
+        def register(build: Builder) -> Builder:
+            labels = list(inspect.signature(build).parameters)
+            self._by_op[pattern.op].append((pattern, build, labels))
+            return build
+
+        return register
+
+    def __call__(self, graph: Graph) -> Graph:
+        return rewrite(graph, self.visit)
+
+    def visit(self, node: Node, uses: Counter[Value]) -> Replacement | None:
+        if "out" not in node.outputs:
+            return None
+        for pattern, build, labels in self._by_op.get(node.op.name, ()):
+            for bindings, nodes in _match(pattern, node.out, ({}, ()), uses):
+                origins = {origin for matched in nodes for origin in matched.origins}
+                arguments: dict[str, Any] = {label: bindings.get(label) for label in labels}
+                with trace.originating_from(tuple(sorted(origins, key=lambda o: o.position))):
+                    if result := build(**arguments):
+                        return {**node.outputs, "out": result}
+        return None

@@ -1,0 +1,58 @@
+"""Removes work that changes nothing, and work that is done twice."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from .. import ir
+from ..ir import Graph, Node, Value, sources, views
+from .pattern import P, Rules
+from .rewrite import Replacement, rewrite
+
+IDENTITIES = Rules()
+
+
+@IDENTITIES.rule(P.add(P.x, 0))  # only the sign of a zero can tell
+@IDENTITIES.rule(P.subtract(P.x, 0))
+@IDENTITIES.rule(P.multiply(P.x, 1))
+@IDENTITIES.rule(P.divide(P.x, 1))
+@IDENTITIES.rule(P.negate(P.negate(P.x)))
+def drop_neutral_arithmetic(x: Value) -> Value:
+    return x
+
+
+@IDENTITIES.rule(P.reshape(P.reshape(P.x).named("inner")).named("outer"))
+def merge_reshapes(inner: Value, outer: Value) -> Value:
+    return inner.reshape(outer.shape)
+
+
+@IDENTITIES.rule(P.transpose(P.transpose(P.x).named("inner")).named("outer"))
+def merge_transposes(inner: Value, outer: Value) -> Value:
+    return inner.transpose(outer.node.attrs["permutation"])
+
+
+def _fold_uniform(node: Node) -> Replacement | None:
+    """An elementwise op or a plain view of tensors that each hold one number holds one too."""
+    numbers = [sources.uniform_value(value) for value in node.operands]
+    if not numbers or not all(isinstance(number, int | float) for number in numbers):
+        return None
+    if isinstance(node.op, views.View) and not node.attrs.get("where"):
+        return {"out": ir.full_like(node.out, node.operands[0].node.attrs["value"])}
+    if not isinstance(node.op, ir.elementwise.Elementwise):
+        return None
+    scalars = [ir.full((), v.node.attrs["value"], v.dtype) for v in node.operands]
+    [number] = ir.known_elements(node.op.node(*scalars, **node.attrs).out) or ()
+    return {"out": ir.full_like(node.out, number)}
+
+
+def simplify(graph: Graph) -> Graph:
+    seen: dict[Hashable, Replacement] = {}
+
+    def visit(node: Node, uses: Counter[Value]) -> Replacement:
+        # Numbers are compared as text, because -0.0 equals 0.0 and NaN equals nothing.
+        attrs = (repr(a) if isinstance(a, float) else a for a in node.attrs.values())
+        key = (node.op, node.inputs, *attrs)
+        if key not in seen:
+            seen[key] = _fold_uniform(node) or IDENTITIES.visit(node, uses) or node.outputs
+        return seen[key]
+
+    return rewrite(graph, visit)

@@ -1,0 +1,1 @@
+"""Keeps compiled segments ready to run, whatever inputs arrive."""

@@ -1,0 +1,111 @@
+"""A part of a program that the engine runs."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ..backends.backend import Backend, Compiled
+from ..errors import report_fault
+from ..ir import DType, Graph, Origin
+from ..ir.evaluate import Array, evaluate
+
+MAX_VARIANTS = 16
+
+Sizes: TypeAlias = tuple[int | None, ...]
+
+
+class InputSpec(NamedTuple):
+    """What is known of an input while compiling. None stands for any size."""
+
+    dtype: DType
+    shape: Sizes
+    contents: Sizes | None = None  # of an input that itself holds sizes
+
+    def exactly(self, array: Array) -> InputSpec:
+        contents = None if self.contents is None else tuple(map(int, array.flat))
+        return InputSpec(DType(array.dtype.name), array.shape, contents)
+
+    def widened_to(self, array: Array) -> InputSpec:
+        """Accepts `array`. Sizes of 0 and 1 are fixed, as they change what ops mean."""
+
+        def widened(expected: Sizes, actual: Sizes) -> Sizes:
+            return tuple(
+                n if n is not None and (n <= 1 or expected[i : i + 1] == (n,)) else None
+                for i, n in enumerate(actual)
+            )
+
+        dtype, shape, contents = self.exactly(array)
+        return InputSpec(
+            dtype, widened(self.shape, shape), contents and widened(self.contents or (), contents)
+        )
+
+
+class Segment:
+    """One plan normally serves all sizes, and running it involves no Python.
+
+    Python is called only for inputs that break the plan's assumptions. Then either the user is
+    told what is wrong with them, or another variant is compiled.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[Sequence[InputSpec]], Graph],
+        inputs: Sequence[InputSpec],
+        graph: Graph,
+        backend: Backend,
+        skip: Collection[str] = (),
+    ) -> None:
+        """`graph` is `build(inputs)`. `build` raises ValueError for inputs that make no sense."""
+        self._build, self._inputs, self._backend, self._skip = build, inputs, backend, skip
+        self._lock = threading.Lock()
+        self.random_keys = len(graph.inputs) - len(inputs)
+        self.variants: list[Compiled] = []
+        self.faulty = False  # it still runs, but in NumPy
+        this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
+        self.dispatcher = backend.native.Dispatcher(lambda arrays: this.run_new_variant(arrays))
+        self._add(backend.compile(graph, skip))
+
+    def run_new_variant(self, arrays: Sequence[Array]) -> list[Array]:
+        pairs = list(zip(self._inputs, arrays, strict=False))
+        exact = self._build([spec.exactly(array) for spec, array in pairs])
+        widened = [spec.widened_to(array) for spec, array in pairs]
+        skip: set[str | Origin] = set(self._skip)
+        general = widened != list(self._inputs)
+        while not self.faulty:
+            try:
+                variant = self._backend.compile(self._build(widened) if general else exact, skip)
+            except Exception as error:
+                self._give_up(error)
+                break
+            try:
+                outputs = variant.run(arrays)
+            except self._backend.native.KernelUnavailable as error:
+                self._avoid(variant, error, skip)
+            else:
+                if outputs is not None:
+                    self._add(variant)
+                    return outputs
+                if not general:
+                    self._give_up(RuntimeError("a plan refused the sizes that it was made for"))
+            general = False
+        return evaluate(exact, arrays)
+
+    def _avoid(self, variant: Compiled, error: Any, skip: set[str | Origin]) -> None:
+        step, reason = error.args
+        kernel, origins = variant.kernels[step]
+        if skip.issuperset(origins):
+            return self._give_up(RuntimeError(f"{kernel}: {reason}"))
+        skip.update(origins)
+        return report_fault(f"{kernel} is unavailable", RuntimeError(reason), "loops replace it")
+
+    def _give_up(self, error: Exception) -> None:
+        report_fault("a program could not be compiled for new inputs", error, "Paddle takes over")
+        self.faulty = True
+
+    def _add(self, variant: Compiled) -> None:
+        with self._lock:
+            self.variants[:] = [variant, *self.variants[: MAX_VARIANTS - 1]]
+            self.dispatcher.set_executables([v.executable for v in self.variants])

@@ -1,0 +1,22 @@
+// The part of running a plan that differs between a CPU and a GPU.
+#pragma once
+
+#include <functional>
+
+#include "core/instance.h"
+
+namespace bridge {
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Calls `work` with the calling thread set up to make and run this device's kernels.
+  virtual void enter(const std::function<void()>& work) = 0;
+
+  // Finds an arena and runs the instance. Inputs and outputs are in host memory.
+  virtual void run(Instance& instance, const std::vector<void*>& inputs,
+                   const std::vector<void*>& outputs, double* seconds) = 0;
+};
+
+}  // namespace bridge

@@ -1,0 +1,46 @@
+// A plan bound to one set of sizes: its kernels made and its buffers placed.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/kernel.h"
+
+namespace bridge {
+
+// A step's kernel could not be made for these sizes. Nothing has run.
+struct KernelUnavailable : std::runtime_error {
+  KernelUnavailable(size_t step, const std::string& why) : std::runtime_error(why), step(step) {}
+  size_t step;
+};
+
+class Instance {
+ public:
+  Instance(const Plan& plan, DimValues dims);
+
+  const DimValues& dims() const { return dims_; }
+  size_t arena_bytes() const { return arena_bytes_; }
+  std::vector<std::string> implementations() const;
+
+  // Adds each step's duration to `seconds`, if given.
+  void run(const std::vector<void*>& inputs, const std::vector<void*>& outputs, std::byte* arena,
+           double* seconds = nullptr);
+
+ private:
+  struct BoundStep {
+    std::unique_ptr<Kernel> kernel;
+    size_t scratch_offset;
+    std::vector<void*> pointers;
+  };
+
+  std::byte* locate(size_t buffer, const std::vector<void*>& inputs,
+                    const std::vector<void*>& outputs, std::byte* arena) const;
+
+  const Plan& plan_;
+  DimValues dims_;
+  std::vector<BoundStep> steps_;
+  std::vector<size_t> buffer_offsets_;
+  size_t arena_bytes_;
+};
+
+}  // namespace bridge

@@ -1,0 +1,64 @@
+// What a step becomes once its sizes are known, and the registry that maps one to the other.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/plan.h"
+
+namespace bridge {
+
+// One operand of a kernel. `slot` is its position among the pointers that `run` receives.
+struct Layout {
+  size_t slot;
+  DType dtype;
+  Dims shape;
+  Dims strides;
+};
+
+// A step with every dim evaluated.
+class KernelSpec {
+ public:
+  KernelSpec(const Step& step, const DimValues& dims) : step_(step), dims_(dims) {}
+
+  std::optional<Layout> optional_operand(const std::string& name) const;
+  Layout operand(const std::string& name) const { return optional_operand(name).value(); }
+  Dims dims(const std::string& name) const { return dims_[step_.dims.at(name)]; }
+  int64_t dim(const std::string& name) const { return dims(name).at(0); }
+
+  template <typename T>
+  const T& setting(const std::string& name) const {
+    return std::get<T>(step_.settings.at(name));
+  }
+
+ private:
+  const Step& step_;
+  const DimValues& dims_;
+};
+
+// Only one run uses a kernel at a time, so it may keep handles that it rebinds on each call.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  virtual void run(void* const* operands, std::byte* scratch) = 0;
+  virtual size_t scratch_bytes() const { return 0; }
+  // The library's name for the code that it chose, if it has one.
+  virtual std::string implementation() const { return {}; }
+};
+
+using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelSpec&);
+
+void register_kernel(const std::string& name, KernelFactory factory);
+std::unique_ptr<Kernel> make_kernel(const Step& step, const DimValues& dims);
+
+// `const Registered<Foo> foo("foo");` at namespace scope lets steps name the kernel.
+template <typename K>
+struct Registered {
+  explicit Registered(const std::string& name) {
+    register_kernel(name, [](const KernelSpec& spec) -> std::unique_ptr<Kernel> {
+      return std::make_unique<K>(spec);
+    });
+  }
+};
+
+}  // namespace bridge

@@ -1,0 +1,47 @@
+// All that the executor and its callers share. Header-only: they live in separate libraries.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <numeric>
+#include <stdexcept>
+#include <vector>
+
+namespace bridge {
+
+enum class DType { kBool, kInt8, kUInt8, kInt32, kUInt32, kInt64, kFloat32, kFloat64 };
+
+using Dims = std::vector<int64_t>;
+
+constexpr size_t size_of(DType dtype) {
+  constexpr size_t kSizes[] = {1, 1, 1, 4, 4, 8, 4, 8};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+inline int64_t product(const Dims& dims) {
+  return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>());
+}
+
+// A dense row-major tensor in the caller's memory. `data` is null where only the shape was kept.
+struct Tensor {
+  void* data;
+  DType dtype;
+  Dims shape;
+};
+
+// The caller owns the results too, so nothing is copied on the way out.
+using AllocateOutput = std::function<void*(size_t index, DType dtype, const Dims& shape)>;
+
+class Runnable {
+ public:
+  virtual ~Runnable() = default;
+
+  // Throws std::invalid_argument when the inputs are at fault. No input has been written then.
+  virtual void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) = 0;
+};
+
+// Names the Python capsule that carries a std::shared_ptr<Runnable> between libraries.
+inline constexpr char kRunnableCapsule[] = "bridge::Runnable";
+
+}  // namespace bridge

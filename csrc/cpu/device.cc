@@ -1,0 +1,54 @@
+#include "cpu/device.h"
+
+#include <omp.h>
+#include <pmmintrin.h>
+
+namespace bridge {
+namespace {
+
+// OpenMP keeps the count for each calling thread, and Paddle's own ops use it too.
+class ThreadCount {
+ public:
+  explicit ThreadCount(int threads) { omp_set_num_threads(threads); }
+  ~ThreadCount() { omp_set_num_threads(previous_); }
+
+ private:
+  const int previous_ = omp_get_max_threads();
+};
+
+// Arithmetic on denormals is up to a hundred times slower, and dying gradients are full of them.
+// Intel's OpenMP hands the caller's floating-point mode to the team at each parallel region.
+class DenormalsAsZero {
+ public:
+  DenormalsAsZero() { _mm_setcsr(previous_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~DenormalsAsZero() { _mm_setcsr(previous_); }
+
+ private:
+  const unsigned previous_ = _mm_getcsr();
+};
+
+}  // namespace
+
+void CpuDevice::enter(const std::function<void()>& work) {
+  const ThreadCount count(threads_);
+  work();
+}
+
+void CpuDevice::run(Instance& instance, const std::vector<void*>& inputs,
+                    const std::vector<void*>& outputs, double* seconds) {
+  const DenormalsAsZero mode;
+  std::unique_ptr<Arena> arena = arenas_->take(instance.arena_bytes());
+  instance.run(inputs, outputs, arena->data(), seconds);
+  arenas_->give_back(std::move(arena));
+}
+
+int CpuDevice::team_size() {
+  int size = 0;
+  enter([&] {
+#pragma omp parallel reduction(+ : size)
+    ++size;
+  });
+  return size;
+}
+
+}  // namespace bridge

@@ -1,0 +1,13 @@
+#include "cpu/device.h"
+#include "python/bindings.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_cpu, module) {
+  module.doc() = "The executor, with oneDNN and generated loops as its kernels.";
+  bridge::bind_executor(module);
+  py::class_<bridge::CpuDevice, bridge::Device, std::shared_ptr<bridge::CpuDevice>>(
+      module, "CpuDevice", py::module_local())
+      .def(py::init<int>(), py::arg("threads"))
+      .def("team_size", &bridge::CpuDevice::team_size);
+}

@@ -1,0 +1,137 @@
+#include "onednn/primitive.h"
+
+#include "core/placement.h"
+
+namespace bridge::onednn {
+namespace {
+
+struct Eltwise {
+  dnnl::algorithm algorithm;
+  float alpha = 0, beta = 0;
+};
+
+const std::map<std::string, Eltwise> kActivations = {{"relu", {dnnl::algorithm::eltwise_relu}}};
+
+// `order` lists the axes from the outermost in memory to the innermost.
+Desc dense(const Desc& desc, const std::vector<int>& order) {
+  const Dims shape = desc.get_dims();
+  Dims strides(shape.size());
+  int64_t stride = 1;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    strides[*axis] = stride;
+    stride *= shape[*axis];
+  }
+  return {shape, desc.get_data_type(), strides};
+}
+
+std::vector<int> axes_of(const Desc& desc) {
+  std::vector<int> axes(desc.get_ndims());
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+}  // namespace
+
+const dnnl::engine& engine() {
+  // Never destroyed: kernels may outlive this library's statics.
+  static const auto* cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  return *cpu;
+}
+
+Desc describe(const Layout& layout) {
+  if (layout.dtype != DType::kFloat32) throw std::logic_error("oneDNN operands must be float32");
+  return {layout.shape, dnnl::memory::data_type::f32, layout.strides};
+}
+
+Desc any_layout(const Desc& desc) {
+  return {desc.get_dims(), desc.get_data_type(), dnnl::memory::format_tag::any};
+}
+
+Desc row_major(const Desc& desc) { return dense(desc, axes_of(desc)); }
+
+Desc channels_last(const Desc& desc) {
+  std::vector<int> order = axes_of(desc);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return dense(desc, order);
+}
+
+dnnl::primitive_attr attributes() {
+  dnnl::primitive_attr attr;
+  attr.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  attr.set_fpmath_mode(dnnl::fpmath_mode::strict);
+  return attr;
+}
+
+dnnl::primitive_attr attributes_with_epilogue(const KernelSpec& spec) {
+  dnnl::primitive_attr attr = attributes();
+  if (const auto& activation = spec.setting<std::string>("activation"); !activation.empty()) {
+    const auto [algorithm, alpha, beta] = kActivations.at(activation);
+    dnnl::post_ops post_ops;
+    post_ops.append_eltwise(algorithm, alpha, beta);
+    attr.set_post_ops(post_ops);
+  }
+  return attr;
+}
+
+void Primitive::use(const dnnl::primitive_desc_base& description) {
+  description_ = description;
+  implementation_ = description.impl_info_str();
+  main_ = make_call(description);
+}
+
+void Primitive::read(int argument, size_t slot, const Desc& actual) {
+  const auto [operand, used] = bind(argument, slot, actual);
+  if (operand != used) before_.push_back(make_reorder(operand, used));
+}
+
+void Primitive::write(int argument, size_t slot, const Desc& actual) {
+  const auto [operand, used] = bind(argument, slot, actual);
+  if (operand != used) after_.push_back(make_reorder(used, operand));
+}
+
+std::pair<dnnl::memory, dnnl::memory> Primitive::bind(int argument, size_t slot,
+                                                      const Desc& actual) {
+  const Desc wanted = description_.query_md(dnnl::query::exec_arg_md, argument);
+  const dnnl::memory operand(actual, engine(), DNNL_MEMORY_NONE);
+  operand_bindings_.emplace_back(operand, slot);
+  const dnnl::memory used = wanted == actual ? operand : in_scratch(wanted);
+  main_.arguments.push_back({argument, used.get()});
+  return {operand, used};
+}
+
+dnnl::memory Primitive::in_scratch(const Desc& desc) {
+  const dnnl::memory memory(desc, engine(), DNNL_MEMORY_NONE);
+  scratch_bindings_.emplace_back(memory, scratch_bytes_);
+  scratch_bytes_ += aligned(desc.get_size());
+  return memory;
+}
+
+Primitive::Call Primitive::make_call(const dnnl::primitive_desc_base& description) {
+  Call call{dnnl::primitive(description.get()), {}};
+  if (const Desc scratchpad = description.scratchpad_desc(); scratchpad.get_size() > 0) {
+    call.arguments.push_back({DNNL_ARG_SCRATCHPAD, in_scratch(scratchpad).get()});
+  }
+  return call;
+}
+
+Primitive::Call Primitive::make_reorder(const dnnl::memory& from, const dnnl::memory& to) {
+  Call call = make_call(dnnl::reorder::primitive_desc(from, to, attributes()));
+  call.arguments.push_back({DNNL_ARG_FROM, from.get()});
+  call.arguments.push_back({DNNL_ARG_TO, to.get()});
+  return call;
+}
+
+void Primitive::run(void* const* operands, std::byte* scratch) {
+  for (const auto& [memory, slot] : operand_bindings_) memory.set_data_handle(operands[slot]);
+  for (const auto& [memory, offset] : scratch_bindings_) memory.set_data_handle(scratch + offset);
+  auto execute = [&](const Call& call) {
+    dnnl::error::wrap_c_api(dnnl_primitive_execute(call.primitive.get(), stream_.get(),
+                                                   call.arguments.size(), call.arguments.data()),
+                            "a oneDNN primitive failed");
+  };
+  for (const Call& call : before_) execute(call);
+  execute(main_);
+  for (const Call& call : after_) execute(call);
+}
+
+}  // namespace bridge::onednn

@@ -1,0 +1,36 @@
+// NumPy arrays as tensors and back, without a copy.
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include "core/runnable.h"
+
+namespace bridge {
+
+inline constexpr const char* kDTypeNames[] = {"bool",   "int8",  "uint8",   "int32",
+                                              "uint32", "int64", "float32", "float64"};
+
+inline pybind11::dtype numpy_dtype(DType dtype) {
+  return pybind11::dtype(kDTypeNames[static_cast<int>(dtype)]);
+}
+
+inline Tensor as_tensor(const pybind11::array& array) {
+  if (!(array.flags() & pybind11::array::c_style)) {
+    throw std::invalid_argument("arrays must be C-contiguous");
+  }
+  for (size_t code = 0; code < std::size(kDTypeNames); ++code) {
+    if (const auto dtype = static_cast<DType>(code); array.dtype().equal(numpy_dtype(dtype))) {
+      return {const_cast<void*>(array.data()), dtype, {array.shape(), array.shape() + array.ndim()}};
+    }
+  }
+  throw std::invalid_argument("unsupported dtype " + std::string(pybind11::str(array.dtype())));
+}
+
+// A tensor that has only a shape becomes an array of unspecified contents.
+inline pybind11::array as_array(const Tensor& tensor) {
+  if (!tensor.data) return {numpy_dtype(tensor.dtype), tensor.shape};
+  const pybind11::capsule borrowed(tensor.data);  // without an owner, pybind11 would copy
+  return {numpy_dtype(tensor.dtype), tensor.shape, tensor.data, borrowed};
+}
+
+}  // namespace bridge

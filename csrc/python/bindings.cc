@@ -1,0 +1,121 @@
+#include "python/bindings.h"
+
+#include <pybind11/stl.h>
+
+#include "python/arrays.h"
+#include "python/dispatcher.h"
+
+namespace py = pybind11;
+
+namespace bridge {
+namespace {
+
+// Each backend's module has its own copy of these types.
+const py::module_local kLocal;
+
+void bind_plan(py::module_& module) {
+  py::enum_<DType> dtype(module, "DType", kLocal);
+  for (size_t code = 0; code < std::size(kDTypeNames); ++code) {
+    dtype.value(kDTypeNames[code], static_cast<DType>(code));
+  }
+  using Op = DimInstruction::Op;
+  py::enum_<Op>(module, "DimOp", kLocal)
+      .value("constant", Op::kConstant)
+      .value("input_dim", Op::kInputDim)
+      .value("input_element", Op::kInputElement)
+      .value("add", Op::kAdd)
+      .value("mul", Op::kMul)
+      .value("floordiv", Op::kFloorDiv)
+      .value("min", Op::kMin)
+      .value("max", Op::kMax);
+  py::enum_<Buffer::Home>(module, "Home", kLocal)
+      .value("input", Buffer::Home::kInput)
+      .value("output", Buffer::Home::kOutput)
+      .value("constant", Buffer::Home::kConstant)
+      .value("arena", Buffer::Home::kArena);
+
+  using Ids = std::vector<DimId>;
+  py::class_<DimInstruction>(module, "DimInstruction", kLocal)
+      .def(py::init<Op, int64_t, int64_t>());
+  py::class_<TensorType>(module, "TensorType", kLocal).def(py::init<DType, Ids>());
+  py::class_<Buffer>(module, "Buffer", kLocal)
+      .def(py::init<Buffer::Home, size_t, DimId, size_t, size_t>());
+  py::class_<Operand>(module, "Operand", kLocal)
+      .def(py::init<std::string, size_t, DType, DimId, Ids, Ids>());
+  py::class_<Step>(module, "Step", kLocal)
+      .def(py::init<std::string, std::vector<Operand>, decltype(Step::dims),
+                    decltype(Step::settings)>());
+  py::class_<Plan>(module, "Plan", kLocal)
+      .def(py::init<>())
+      .def_readwrite("dims", &Plan::dims)
+      .def_readwrite("nonnegative", &Plan::nonnegative)
+      .def_readwrite("inputs", &Plan::inputs)
+      .def_readwrite("outputs", &Plan::outputs)
+      .def_readwrite("constants", &Plan::constants)
+      .def_readwrite("buffers", &Plan::buffers)
+      .def_readwrite("steps", &Plan::steps);
+}
+
+// The Python exception's arguments are the step's position and the reason.
+void bind_errors(py::module_& module) {
+  static const py::handle unavailable =
+      py::exception<KernelUnavailable>(module, "KernelUnavailable", PyExc_RuntimeError).release();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const KernelUnavailable& error) {
+      py::set_error(unavailable, py::make_tuple(error.step, error.what()));
+    }
+  });
+}
+
+std::optional<py::list> try_run(Executable& executable, const std::vector<py::array>& arrays) {
+  std::vector<Tensor> inputs;
+  for (const py::array& array : arrays) inputs.push_back(as_tensor(array));
+  py::list outputs;
+  const AllocateOutput allocate = [&](size_t, DType dtype, const Dims& shape) {
+    const py::gil_scoped_acquire gil;
+    py::array output(numpy_dtype(dtype), shape);
+    outputs.append(output);
+    return output.mutable_data();
+  };
+  {
+    const py::gil_scoped_release no_gil;
+    if (!executable.try_run(inputs, allocate)) return std::nullopt;
+  }
+  return outputs;
+}
+
+py::capsule as_capsule(const std::shared_ptr<Dispatcher>& dispatcher) {
+  using Held = std::shared_ptr<Runnable>;
+  return {new Held(dispatcher), kRunnableCapsule,
+          [](void* held) { delete static_cast<Held*>(held); }};
+}
+
+}  // namespace
+
+void bind_executor(py::module_& module) {
+  bind_plan(module);
+  bind_errors(module);
+  py::class_<Device, std::shared_ptr<Device>>(module, "Device", kLocal);
+
+  using Statistics = Executable::Statistics;
+  py::class_<Statistics>(module, "Statistics", kLocal)
+      .def_readonly("runs", &Statistics::runs)
+      .def_readonly("sizes_bound", &Statistics::sizes_bound)
+      .def_readonly("arena_bytes", &Statistics::arena_bytes)
+      .def_readonly("implementations", &Statistics::implementations)
+      .def_readonly("seconds", &Statistics::seconds);
+  py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable", kLocal)
+      .def(py::init<Plan, std::shared_ptr<Device>>())
+      .def("try_run", try_run, "The outputs, or None if the plan was not made for these inputs.")
+      .def("time_steps", &Executable::time_steps)
+      .def("statistics", &Executable::statistics);
+  py::class_<Dispatcher, std::shared_ptr<Dispatcher>>(module, "Dispatcher", kLocal)
+      .def(py::init<py::function>())
+      .def("set_executables", &Dispatcher::set_executables)
+      .def("capsule", as_capsule);
+  module.def("runs_in_process", &Executable::runs_in_process);
+}
+
+}  // namespace bridge

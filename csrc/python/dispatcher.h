@@ -1,0 +1,28 @@
+// What the engine op calls: the executables of one segment, and Python when none of them fits.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/executable.h"
+
+namespace bridge {
+
+class Dispatcher : public Runnable {
+ public:
+  // `on_miss(arrays)` must return the outputs, or raise ValueError.
+  explicit Dispatcher(pybind11::function on_miss) : on_miss_(std::move(on_miss)) {}
+  ~Dispatcher() override;
+
+  void set_executables(std::vector<std::shared_ptr<Executable>> executables);
+  void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) override;
+
+ private:
+  using Executables = std::vector<std::shared_ptr<Executable>>;
+
+  void run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
+
+  pybind11::function on_miss_;
+  std::shared_ptr<const Executables> executables_ = std::make_shared<Executables>();
+};
+
+}  // namespace bridge

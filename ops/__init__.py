@@ -1,0 +1,7 @@
+"""Translators from Paddle's ops to the graph IR: one module for each family."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,46 @@
+"""Convolutions."""
+
+from paddle_bridge.ir import Value, fused
+
+from . import images
+from .registry import Ints, Outputs, translates
+
+
+@translates("conv2d", "depthwise_conv2d", "conv3d")
+def conv(
+    input: Value,
+    filter: Value,
+    *,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    dilations: Ints,
+    groups: int,
+    data_format: str,
+) -> Value:
+    x = images.channels_first(input, data_format)
+    sliding = images.sliding(
+        x.shape[2:], filter.shape[2:], strides, paddings, padding_algorithm, dilations
+    )
+    return images.in_format(fused.conv(x, filter, sliding=sliding, groups=groups), data_format)
+
+
+@translates("conv2d_grad", "depthwise_conv2d_grad", "conv3d_grad")
+def conv_grad(
+    input: Value,
+    filter: Value,
+    out_grad: Value,
+    *,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    dilations: Ints,
+    groups: int,
+    data_format: str,
+) -> Outputs:
+    x, dy = (images.channels_first(value, data_format) for value in (input, out_grad))
+    image, window = x.shape[2:], filter.shape[2:]
+    sliding = images.sliding(image, window, strides, paddings, padding_algorithm, dilations)
+    dw = fused.conv_weight_grad(x, dy, window=window, sliding=sliding, groups=groups)
+    dx = fused.conv_input_grad(dy, filter, image=image, sliding=sliding, groups=groups)
+    return {"input_grad": images.in_format(dx, data_format), "filter_grad": dw}

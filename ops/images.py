@@ -1,0 +1,38 @@
+"""What the ops on images share: data formats and padding rules."""
+
+from paddle_bridge import ir
+from paddle_bridge.ir import Dim, Shape, Sliding, Value, dims
+
+from .registry import Ints
+
+
+def _is_channels_last(data_format: str) -> bool:
+    return len(data_format) > 2 and data_format.endswith("C")
+
+
+def channels_first(x: Value, data_format: str) -> Value:
+    """The IR's order of axes. It is a view, and says nothing of the order in memory."""
+    return ir.move_axis(x, -1, 1) if _is_channels_last(data_format) else x
+
+
+def in_format(x: Value, data_format: str) -> Value:
+    return ir.move_axis(x, 1, -1) if _is_channels_last(data_format) else x
+
+
+def sliding(
+    image: Shape, window: Shape, strides: Ints, paddings: Ints, algorithm: str, dilations: Ints = ()
+) -> Sliding:
+    rank = len(image)
+    dilations = dilations or (1,) * rank
+    if algorithm == "VALID":
+        return Sliding(strides, dilations, (0,) * rank, (0,) * rank)
+    if algorithm == "SAME":  # for which Paddle ignores the dilation
+        totals: list[Dim] = [
+            dims.maximum((dims.ceil_div(n, stride) - 1) * stride + k - n, 0)
+            for n, k, stride in zip(image, window, strides, strict=True)
+        ]
+        before = tuple(total // 2 for total in totals)
+        return Sliding(strides, (1,) * rank, before, tuple(total - total // 2 for total in totals))
+    if len(paddings) == rank:
+        return Sliding(strides, dilations, paddings, paddings)
+    return Sliding(strides, dilations, paddings[::2], paddings[1::2])

@@ -1,0 +1,108 @@
+"""The translators, by Paddle's op names. docs/adding-an-op.md shows how to write one.
+
+A translator's positional parameters are the op's tensor operands. Its keyword-only parameters are
+attributes, or operands that must be known while compiling. All go by Paddle's own names.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from paddle_bridge import ir
+from paddle_bridge.ir import Dim, DType, Shape, Value
+
+Outputs: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
+Ints: TypeAlias = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """Leaves the op to Paddle. The message is the reason in the report."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+class Translator:
+    def __init__(self, function: Callable[..., Any], mistyped: Collection[str]) -> None:
+        self.function, self.mistyped = function, mistyped
+        self.parameters = inspect.signature(function).parameters
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.function)
+
+    def __call__(
+        self, operands: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> Outputs:
+        """The function may return just its first output."""
+        for name, operand in operands.items():
+            require(operand is None or name in self.parameters, f"the operand {name} is not supported")
+        arguments = {}
+        for name, parameter in self.parameters.items():
+            hint, operand = self._hints[name], operands.get(name)
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                optional = type(None) in typing.get_args(hint)
+                require(operand is not None or optional, f"the operand {name} is missing")
+                arguments[name] = operand
+            elif operand is not None:
+                arguments[name] = _as_attribute(name, operand, hint)
+            elif name in attrs or parameter.default is parameter.empty:
+                require(name in attrs, f"the attribute {name} is missing")
+                arguments[name] = attrs[name]
+            if DType in (hint, *typing.get_args(hint)):
+                dtype = arguments.get(name)
+                require(not isinstance(dtype, str), f"the type {dtype} is not supported")
+        result = self.function(**arguments)
+        return result if isinstance(result, Mapping) else {outputs[0]: result}
+
+
+def _as_attribute(name: str, operand: Value | list[Value], hint: Any) -> Any:
+    elements: list[Any] = []
+    for part in operand if isinstance(operand, list) else [operand]:
+        known = ir.known_elements(part)
+        require(known is not None, f"{name} is known only at run time")
+        elements += known or ()
+    if hint not in (Shape, Dim):
+        fixed = not any(isinstance(element, ir.dims.Poly) for element in elements)
+        require(fixed, f"{name} depends on a size that is known only at run time")
+    if hint is not float:
+        elements = [int(e) if isinstance(e, float) else e for e in elements]
+    if hint in (Shape, Ints):
+        return tuple(elements)
+    require(len(elements) == 1, f"{name} must be a single number")
+    return elements[0]
+
+
+TRANSLATORS: dict[str, Translator] = {}
+
+
+def translates(*ops: str, mistyped: Collection[str] = ()) -> Callable[[Function], Function]:
+    """`mistyped` lists outputs that Paddle's kernel fills with another type than it declares."""
+
+    def register(function: Function) -> Function:
+        for op in ops:
+            assert op not in TRANSLATORS, f"{op} has two translators"
+            TRANSLATORS[op] = Translator(function, mistyped)
+        return function
+
+    return register
+
+
+def lookup(op: str) -> Translator:
+    """An in-place op, like `sgd_`, computes what its plain form does."""
+    translator = TRANSLATORS.get(op) or TRANSLATORS.get(op.removesuffix("_"))
+    if translator is None:
+        raise Unsupported("there is no translator for it")
+    return translator
+
+
+def scalar(operand: Value, dtype: DType) -> Value:
+    """A tensor of one element, ready for arithmetic with tensors of that type."""
+    return operand.reshape(()).astype(dtype)

@@ -1,0 +1,107 @@
+"""Builds the executor and the engine op against the Paddle that is installed."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pybind11
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+START_UP_FILE = "paddle_bridge.pth"
+WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("BRIDGE_WERROR") else [])]
+
+
+def paddle_folder() -> Path:
+    spec = importlib.util.find_spec("paddle")
+    if spec is None or spec.origin is None:
+        raise SystemExit("Paddle Bridge builds against PaddlePaddle 3.3: install that first.")
+    return Path(spec.origin).parent
+
+
+def paddle_build() -> dict[str, str]:
+    """The version and commit, read without importing Paddle."""
+    text = (paddle_folder() / "version" / "__init__.py").read_text(encoding="utf-8")
+    return dict(re.findall(r"^(full_version|commit)\s*=\s*'(.*)'", text, re.MULTILINE))
+
+
+def copy_onednn_headers(target: Path) -> None:
+    """Paddle ships oneDNN's library, but only stubs of its headers."""
+    for file in importlib.metadata.files("onednn-devel-cpu-gomp") or []:
+        if "include" in file.parts:
+            copy = target.joinpath(*file.parts[file.parts.index("include") + 1 :])
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            # Paddle's build lacks the sparse extension, which changes some signatures.
+            copy.write_bytes(file.read_binary().replace(b"#define DNNL_EXPERIMENTAL_SPARSE", b""))
+
+
+def sources(*folders: str, suffix: str = "cc") -> list[str]:
+    return sorted(str(path) for name in folders for path in Path("csrc", name).glob(f"*.{suffix}"))
+
+
+def extension(name: str, folders: list[str], libraries: list[str]) -> Pybind11Extension:
+    return Pybind11Extension(
+        f"paddle_bridge.{name}",
+        sources(*folders),
+        depends=sources("core", *folders, suffix="h"),
+        include_dirs=["csrc"],
+        include_pybind11=False,  # as a system header instead, whose warnings are not ours
+        cxx_std=17,
+        extra_compile_args=[*WARNINGS, f"-isystem{pybind11.get_include()}"],
+        extra_link_args=["-Wl,--no-as-needed", *(f"-l:{library}" for library in libraries)],
+    )
+
+
+# OpenMP calls must reach libiomp5, as oneDNN's do, so -fopenmp is kept from the linker.
+cpu = extension("_cpu", ["core", "cpu", "onednn", "python"], ["libiomp5.so", "libdnnl.so.3"])
+cpu.extra_compile_args += ["-fopenmp"]
+engine_op = extension("_engine_op", ["paddle"], ["libpaddle.so", "libphi_core.so", "libcommon.so"])
+engine_op.define_macros += [("PADDLE_WITH_CUSTOM_KERNEL", None), ("PADDLE_NO_PYTHON", None)]
+engine_op.extra_compile_args += ["-fvisibility=default"]  # Paddle looks its entry point up by name
+
+
+class BuildExtensions(build_ext):
+    def run(self) -> None:
+        paddle, onednn_headers = paddle_folder(), Path(self.build_temp, "onednn")
+        copy_onednn_headers(onednn_headers)
+        cpu.include_dirs.append(str(onednn_headers))  # ahead of the originals in sys.prefix
+        compat = "paddle/phi/api/include/compat"
+        for folder in ("", "third_party", compat, f"{compat}/torch/csrc/api/include"):
+            engine_op.extra_compile_args += [f"-isystem{paddle / 'include' / folder}"]
+        in_place = self.inplace or self.editable_mode
+        found_at = paddle if in_place else Path("$ORIGIN/../paddle")
+        for built in self.extensions:
+            built.library_dirs += [str(paddle / "libs"), str(paddle / "base")]
+            built.runtime_library_dirs += [str(found_at / "libs"), str(found_at / "base")]
+        with ParallelCompile():
+            super().run()
+        package = Path("bridge") if in_place else Path(self.build_lib, "paddle_bridge")
+        (package / "built_for.json").write_text(json.dumps(paddle_build()), encoding="utf-8")
+
+
+class BuildWithStartUpFile(build_py):
+    def run(self) -> None:
+        super().run()
+        wheel_root = self.get_finalized_command("install").install_lib
+        target = Path(wheel_root if self.editable_mode else self.build_lib)
+        target.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(START_UP_FILE, target / START_UP_FILE)
+
+
+setup(
+    packages=[
+        "paddle_bridge",
+        "paddle_bridge.ops",
+        *(f"paddle_bridge.{name}" for name in find_packages("bridge")),
+    ],
+    package_dir={"paddle_bridge": "bridge", "paddle_bridge.ops": "ops"},
+    package_data={"paddle_bridge": ["py.typed"]},
+    ext_modules=[cpu, engine_op],
+    cmdclass={"build_ext": BuildExtensions, "build_py": BuildWithStartUpFile},
+)
