@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,15 @@ def _report_target(value: object) -> bool | Path:
     return _boolean(text)
 
 
+def _matching(pattern: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if not re.fullmatch(pattern, text := str(value).strip().lower()):
+            raise ValueError
+        return text
+
+    return parse
+
+
 def _option(default: Any, parse: Callable[[Any], Any], allowed: str) -> Any:
     return field(default=default, metadata={"parse": parse, "allowed": allowed})
 
@@ -48,6 +58,10 @@ class Settings:
     """Each field but the first is the flag `FLAGS_bridge_<name>`, and an option of `enable`."""
 
     enabled: bool = _option(False, _boolean, _ON_OFF)
+    device: str = _option("cpu", _matching(r"cpu|gpu(:[0-9]+)?"), "cpu, gpu or gpu:N")
+    precision: str = _option("fp32", _matching("fp32|tf32"), "fp32 or tf32")
+    eager: bool = _option(True, _boolean, _ON_OFF)
+    cache_mb: int = _option(256, _count, "a whole number from 1 up")
     threads: int | None = _option(None, _count, "a whole number from 1 up")
     deny: frozenset[str] = _option(frozenset(), _names, "names separated by commas")
     strict: bool = _option(False, _boolean, _ON_OFF)
@@ -67,7 +81,7 @@ class Settings:
         return str(value) if isinstance(value, Path) else value
 
     def _with(self, values: Mapping[str, Any], known: _Fields) -> Settings:
-        changes = {}
+        changes: dict[str, Any] = {}
         for name, value in values.items():
             option = _lookup(name, known)
             try:

@@ -7,7 +7,9 @@ from .registry import Outputs, translates
 
 
 @translates("matmul")
-def matmul(x: Value, y: Value, *, transpose_x: bool, transpose_y: bool, alpha: float = 1.0) -> Value:
+def matmul(
+    x: Value, y: Value, *, transpose_x: bool, transpose_y: bool, alpha: float = 1.0
+) -> Value:
     product = matrix_product(*as_matrices(x, y, transpose_x, transpose_y))
     *batch, rows, columns = product.shape
     sides = [size for size, operand in ((rows, x), (columns, y)) if operand.rank > 1]

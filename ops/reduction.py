@@ -11,7 +11,9 @@ def reduced_axes(x: Value, axis: Ints, reduce_all: bool = False) -> Ints:
 
 def spread(gradient: Value, x: Value, axes: Ints) -> Value:
     """A reduction's result or gradient, repeated to the shape of its operand `x`."""
-    return gradient.reshape(1 if a in axes else n for a, n in enumerate(x.shape)).broadcast_to(x.shape)
+    return gradient.reshape(1 if a in axes else n for a, n in enumerate(x.shape)).broadcast_to(
+        x.shape
+    )
 
 
 @translates("sum")

@@ -43,7 +43,9 @@ class Translator:
     ) -> Outputs:
         """The function may return just its first output."""
         for name, operand in operands.items():
-            require(operand is None or name in self.parameters, f"the operand {name} is not supported")
+            require(
+                operand is None or name in self.parameters, f"the operand {name} is not supported"
+            )
         arguments = {}
         for name, parameter in self.parameters.items():
             hint, operand = self._hints[name], operands.get(name)

@@ -41,7 +41,9 @@ def cross_entropy_with_softmax(
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
     if not soft_label:
         check_classes(label, input.shape[axis], ignore_index)
-    outputs = fused.softmax_cross_entropy(input, label, axis=input.axis(axis), ignore_index=ignore_index)
+    outputs = fused.softmax_cross_entropy(
+        input, label, axis=input.axis(axis), ignore_index=ignore_index
+    )
     return outputs._asdict()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -22,7 +22,10 @@ from .plan import native_plan
 from .schedule import schedule
 
 # Passes that only make a graph faster, by the names under which they can be skipped.
-OPTIONAL_PASSES = {"simplify": simplify, "epilogues": EPILOGUES}
+OPTIONAL_PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "simplify": simplify,
+    "epilogues": EPILOGUES,
+}
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,11 @@ class Library:
 
     def request(self, node: Node) -> Request | None:
         request = self._support[node.op](node) if node.op in self._support else None
-        if request and not request.accepts_empty and any(x.value.size == 0 for x in request.operands):
+        if (
+            request
+            and not request.accepts_empty
+            and any(x.value.size == 0 for x in request.operands)
+        ):
             return None
         return request
 

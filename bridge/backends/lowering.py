@@ -112,7 +112,7 @@ class _Lowering:
         elements, index = Elements(self.places), dims.indices(value.shape)
         element = elements.at(value, index)
         target = target or self._allocate(value, reading_order(element, index))
-        origins = frozenset(o for node in (value.node, *elements.inlined) for o in node.origins)
+        origins = frozenset(elements.origins or value.node.origins)
         if value.size != 0:
             axes = loop_axes(index, target.order)
             self.fuser.add(Assignment(target.buffer, target.address(index), element, axes, origins))
@@ -126,10 +126,12 @@ class _Lowering:
         target = self.places[node.out] = self._allocate(node.out, order)
         whole = Assignment(
             buffer=target.buffer,
-            address=target.address(tuple(0 if a in reduced_axes else i for a, i in enumerate(index))),
+            address=target.address(
+                tuple(0 if a in reduced_axes else i for a, i in enumerate(index))
+            ),
             value=term,
             axes=loop_axes(index, order),
-            origins=frozenset(o for n in (node, *elements.inlined) for o in n.origins),
+            origins=frozenset(elements.origins.union(node.origins)),
             combine=node.attrs["combine"],
             reduced=frozenset(loop_axes(index, reduced_axes)),
         )
@@ -140,7 +142,9 @@ class _Lowering:
         """Each piece is computed straight into its part of the result."""
         axis, largest = node.attrs["axis"], max(node.operands, key=lambda x: dims.estimate(x.size))
         index = dims.indices(largest.shape)
-        whole = self._allocate(node.out, reading_order(Elements(self.places).at(largest, index), index))
+        whole = self._allocate(
+            node.out, reading_order(Elements(self.places).at(largest, index), index)
+        )
         whole.buffer.in_pieces = True
         offset: Dim = 0
         for piece in node.operands:

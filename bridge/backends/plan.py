@@ -9,7 +9,8 @@ from typing import Any
 
 from ..codegen.memory import Buffer, Strided
 from ..ir import Dim, Graph, Value, dims
-from ..ir.dims import Atom, Call as DimCall
+from ..ir.dims import Atom
+from ..ir.dims import Call as DimCall
 from .library import Call
 from .lowering import Lowered
 from .schedule import Schedule

@@ -48,7 +48,9 @@ class _Ordering:
 
     def run(self) -> tuple[list[Step], dict[Buffer, Buffer]]:
         """List scheduling in program order, except that updates go first: they free gradients."""
-        checks = [i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"]
+        checks = [
+            i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"
+        ]
         needs = _Waits(self._producers(i) for i in range(len(self.steps)))
         protects = _Waits(self._to_protect(i, checks) for i in range(len(self.steps)))
         ready: list[tuple[bool, int]] = []
@@ -61,7 +63,9 @@ class _Ordering:
                 held.add(i)
             else:
                 held.discard(i)
-                heapq.heappush(ready, (any(b not in self.in_place for b in self.steps[i].writes), i))
+                heapq.heappush(
+                    ready, (any(b not in self.in_place for b in self.steps[i].writes), i)
+                )
 
         for i in range(len(self.steps)):
             offer(i)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..ir import DType, Node, Shape, Value, dims, primitives, sources, views
+from ..ir import DType, Node, Origin, Shape, Value, dims, primitives, sources, views
 from ..ir.elementwise import Elementwise
 from . import expr
 from .expr import TRUE, Expr
@@ -13,7 +13,7 @@ class Elements:
     def __init__(self, stored: Mapping[Value, Strided]) -> None:
         self._stored = stored
         self._built: dict[tuple[Value, Shape, Expr], Expr] = {}
-        self.inlined: set[Node] = set()
+        self.origins: set[Origin] = set()  # of the work that the expressions do
 
     def at(self, value: Value, index: Shape, valid: Expr = TRUE) -> Expr:
         """`index` is within `value` wherever `valid` holds."""
@@ -26,9 +26,11 @@ class Elements:
         if place := self._stored.get(value):
             return expr.load(place.buffer, place.address(index), valid=valid)
         node = value.node
-        self.inlined.add(node)
+        self.origins.update(node.origins if node.operands else ())
         if isinstance(node.op, Elementwise):
-            return Expr(node.op.name, value.dtype, *(self.at(x, index, valid) for x in node.operands))
+            return Expr(
+                node.op.name, value.dtype, *(self.at(x, index, valid) for x in node.operands)
+            )
         if isinstance(node.op, views.View):
             return self._view(node, index, valid)
         if node.op is sources.FULL:
@@ -46,7 +48,9 @@ class Elements:
         inside = TRUE
         for condition in conditions:
             if not dims.is_nonnegative(condition):
-                inside = expr.both(inside, expr.apply("less_equal", expr.ZERO, expr.index(condition)))
+                inside = expr.both(
+                    inside, expr.apply("less_equal", expr.ZERO, expr.index(condition))
+                )
         element = self.at(node.operands[0], position, expr.both(valid, inside))
         if inside is TRUE:
             return element

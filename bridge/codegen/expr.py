@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from ..ir import Dim, DType, dims
 from ..ir.dims import Symbol
@@ -22,7 +22,7 @@ class Expr:
     """
 
     __slots__ = ("__weakref__", "args", "dtype", "op", "payload")
-    _existing: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+    _existing: ClassVar[weakref.WeakValueDictionary[Any, Expr]] = weakref.WeakValueDictionary()
 
     op: str
     dtype: DType
@@ -71,7 +71,9 @@ def cast(x: Expr, dtype: DType) -> Expr:
 
 def apply(op: str, first: Expr, *others: Expr | float) -> Expr:
     """An op whose operands have the type of the first."""
-    args = (x if isinstance(x, Expr) else constant(first.dtype.round(x), first.dtype) for x in others)
+    args = (
+        x if isinstance(x, Expr) else constant(first.dtype.round(x), first.dtype) for x in others
+    )
     compares = op in ("equal", "not_equal", "less", "less_equal")
     return Expr(op, DType.bool if compares else first.dtype, first, *args)
 
@@ -116,4 +118,6 @@ def rewriter(replace: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
 
 
 def substituting(values: Mapping[Symbol, Dim]) -> Callable[[Expr], Expr]:
-    return rewriter(lambda e: index(dims.substitute(e.payload, values)) if e.op == "index" else None)
+    return rewriter(
+        lambda e: index(dims.substitute(e.payload, values)) if e.op == "index" else None
+    )

@@ -55,7 +55,10 @@ class LoopKernel:
 
     @property
     def values(self) -> list[Expr]:
-        return [*(v for sweep in self.sweeps for v in sweep.values), *(s.value for s in self.results)]
+        return [
+            *(v for sweep in self.sweeps for v in sweep.values),
+            *(s.value for s in self.results),
+        ]
 
     @cached_property
     def writes(self) -> list[Buffer]:
@@ -120,7 +123,8 @@ def make_kernel(group: Group, needed: Container[Buffer]) -> LoopKernel:
             in_sweep.add(member.buffer)
         available[member.buffer], computed[member.buffer] = sweep, value
 
-    stores, results = defaultdict(list), []
+    stores: defaultdict[int, list[Store]] = defaultdict(list)
+    results: list[Store] = []
     for member in group.members:
         if member.buffer in needed or member.buffer in reloaded:
             target = stores[available[member.buffer]] if member.buffer in in_sweep else results
@@ -165,7 +169,9 @@ def _with_merged_axes(kernel: LoopKernel) -> LoopKernel:
     return replace(_substituted(kernel, dict(zip(reduced, index, strict=True))), reduced=(term,))
 
 
-def _runs(axes: Sequence[Symbol], continues: Callable[[Symbol, Symbol], bool]) -> list[list[Symbol]]:
+def _runs(
+    axes: Sequence[Symbol], continues: Callable[[Symbol, Symbol], bool]
+) -> list[list[Symbol]]:
     runs: list[list[Symbol]] = []
     for axis in axes:
         if runs and continues(runs[-1][-1], axis):

@@ -46,7 +46,9 @@ class Strided(NamedTuple):
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         expected = Strided.dense(self.buffer, self.shape, order).strides
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True))
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True)
+        )
 
     def is_nested(self) -> bool:
         """Whether each axis steps over all those inside it, as libraries need. Gaps are allowed."""

@@ -109,7 +109,9 @@ def summary(full: dict[str, Any]) -> str:
         if kernels:
             lines.append("    kernels: " + ", ".join(f"{n} {k}" for k, n in kernels.most_common()))
         fallbacks = Counter(Fallback(**fallback) for fallback in program["fallbacks"])
-        lines += [f"    left to Paddle: {n} x {op}: {why}" for (op, why), n in fallbacks.most_common()]
+        lines += [
+            f"    left to Paddle: {n} x {op}: {why}" for (op, why), n in fallbacks.most_common()
+        ]
     return "\n".join(lines)
 
 

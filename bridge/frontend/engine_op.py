@@ -26,7 +26,7 @@ def _extension() -> ModuleType:
 def op_type(outputs: int, has_state: bool) -> str:
     name = f"bridge_engine_{outputs}{'_stateful' if has_state else ''}"
     _extension().define(name, outputs, has_state)
-    core.load_op_meta_info_and_register_op(_extension().__file__)
+    core.load_op_meta_info_and_register_op(str(_extension().__file__))
     return name
 
 

@@ -2,6 +2,8 @@
 
 import atexit
 import functools
+import importlib
+import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ import paddle
 from .. import flags, native
 from ..diagnostics import report
 from ..errors import warn_once
+from . import entries
 
 _BINDING_FLAG_FUNCTIONS = ("paddle", "paddle.base", "paddle.base.framework", "paddle.framework")
 
@@ -21,9 +24,8 @@ def install() -> None:
     if problem := native.incompatibility(paddle.version.full_version, paddle.version.commit):
         warn_once(f"stock Paddle runs, because {problem}")
         return
-    from . import executor
-
-    executor.install()
+    for entry in pkgutil.iter_modules(entries.__path__):
+        importlib.import_module(f"{entries.__name__}.{entry.name}").install()
 
 
 def _hook_flags() -> None:

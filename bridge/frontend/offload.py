@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from .. import flags, ir
-from ..backends.backend import OPTIONAL_PASSES, Backend
-from ..backends.cpu import CpuBackend
+from ..backends.backend import OPTIONAL_PASSES
+from ..backends.devices import backend_for
 from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
 from ..errors import BridgeError, report_fault
 from ..ir import Graph, dims
@@ -35,7 +35,7 @@ def offload(block: Block, entry_point: str) -> list[Segment]:
 
     planner = _Planner(block.records, settings)
     order, graphs = planner.plan()
-    backend = _backend(summary.threads)
+    backend = backend_for(settings, summary.threads)
     segments = {
         cluster: Segment(
             functools.partial(build_graph, cluster, planner.constants),
@@ -49,14 +49,12 @@ def offload(block: Block, entry_point: str) -> list[Segment]:
     if segments:
         block.rewrite(order, segments)
 
-    summary.fallbacks = _fallbacks({r: planner.declined[r] for r in compute if r in planner.declined})
+    summary.fallbacks = _fallbacks(
+        {r: planner.declined[r] for r in compute if r in planner.declined}
+    )
     summary.segments = [SegmentRecord([r.name for r in c.ops], s) for c, s in segments.items()]
     summary.compile_seconds = time.perf_counter() - started
     return list(segments.values())
-
-
-def _backend(threads: int) -> Backend:
-    return CpuBackend(threads)
 
 
 def _fallbacks(reasons: Mapping[OpRecord, str]) -> list[Fallback]:

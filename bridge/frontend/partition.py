@@ -8,7 +8,9 @@ from collections.abc import Container, Sequence
 from .records import Cluster, OpRecord, Role, Variable
 
 
-def partition(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> list[OpRecord | Cluster]:
+def partition(
+    records: Sequence[OpRecord], offloaded: Container[OpRecord]
+) -> list[OpRecord | Cluster]:
     """A valid order for the program. Paddle's own ops keep their order among themselves."""
     phases: defaultdict[int, list[OpRecord]] = defaultdict(list)
     for record, phase in _phases(records, offloaded).items():

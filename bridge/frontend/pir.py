@@ -121,7 +121,9 @@ class PirBlock:
         if op.name() in _HIDDEN_ALIASES or self._overwrites_a_source(op):
             raise NotImplementedError(f"{op.name()} makes two tensors share memory")
 
-    def _read_opaque(self, record: OpRecord, op: Any, operands: list[Any], results: list[Any]) -> None:
+    def _read_opaque(
+        self, record: OpRecord, op: Any, operands: list[Any], results: list[Any]
+    ) -> None:
         """Control flow and foreign ops, which may overwrite whatever they can see."""
         nested = list(_nested_ops(op))
         if nested:
@@ -130,7 +132,9 @@ class PirBlock:
         record.inputs = {str(i): slot for i, slot in enumerate(operands)}
         overwritten = operands if record.role is Role.COMPUTE else []
         record.outputs = {str(i): slot for i, slot in enumerate([*results, *overwritten])}
-        record.obstacle = "control flow stays with Paddle" if nested else "it is not Paddle's own op"
+        record.obstacle = (
+            "control flow stays with Paddle" if nested else "it is not Paddle's own op"
+        )
 
     def _result(self, record: OpRecord, value: Any, alias: Any) -> Any:
         if not value.initialized():
@@ -158,7 +162,9 @@ class PirBlock:
     def _demote_mutable_constants(self) -> None:
         rewritten = {v.storage for r in self._ops if r.role is not Role.CONSTANT for v in r.writes}
         for record in self._ops:
-            if record.role is Role.CONSTANT and any(v in rewritten or v.persistent for v in record.writes):
+            if record.role is Role.CONSTANT and any(
+                v in rewritten or v.persistent for v in record.writes
+            ):
                 record.role = Role.SOURCE
 
     # Rewriting
@@ -180,14 +186,18 @@ class PirBlock:
                         self._block.move_op_to_block_end(producer)
                 for op in self._ops[item]:
                     self._block.move_op_to_block_end(op)
-        self._remove_replaced([op for c in segments for record in c.ops for op in self._ops[record]])
+        self._remove_replaced(
+            [op for c in segments for record in c.ops for op in self._ops[record]]
+        )
 
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
         inputs, state = ([self._values[v] for v in vs] for vs in (cluster.inputs, cluster.state))
         specs = [v.spec for v in cluster.outputs if isinstance(v.spec, InputSpec)]
         name = engine_op.op_type(len(specs), bool(state))
         operands = [inputs, state] if state else [inputs]
-        results = paddle._C_ops._run_custom_op(name, *operands, *engine_op.attributes(segment, specs))
+        results = paddle._C_ops._run_custom_op(
+            name, *operands, *engine_op.attributes(segment, specs)
+        )
         new = {v.storage: r for v, r in zip(cluster.outputs + cluster.state, results, strict=True)}
         for variable in (v for record in cluster.ops for v in record.writes if v.storage in new):
             old, self._values[variable] = self._values[variable], new[variable.storage]
@@ -199,7 +209,9 @@ class PirBlock:
     def _remove_replaced(self, replaced: list[Any]) -> None:
         doomed = {op.id() for op in replaced}
         helpers = {op.id() for op in self._combines}
-        helpers |= {ops[0].id() for record, ops in self._ops.items() if record.role is Role.CONSTANT}
+        helpers |= {
+            ops[0].id() for record, ops in self._ops.items() if record.role is Role.CONSTANT
+        }
         for op in self._original_order[::-1]:
             if op.id() in doomed or (op.id() in helpers and op.result(0).use_empty()):
                 self._block.remove_op(op)

@@ -1,4 +1,4 @@
-"""Waits for `import paddle`. This runs in every Python process that has the flag, so it is light."""
+"""Waits for `import paddle`. Every Python process with the flag runs this, so it is light."""
 
 from __future__ import annotations
 

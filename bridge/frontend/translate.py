@@ -75,7 +75,9 @@ class Translation:
 def _paired(slot: Slot, result: Any) -> list[tuple[Variable, Value | None]]:
     if isinstance(slot, list):
         results = [None] * len(slot) if result is None else result
-        return [(variable, value) for variable, value in zip(slot, results, strict=True) if variable]
+        return [
+            (variable, value) for variable, value in zip(slot, results, strict=True) if variable
+        ]
     return [(slot, result)] if slot else []
 
 
@@ -119,7 +121,9 @@ def _build(
 
     inputs, contents = [], {}
     with ir.tracing() as traced:
-        for i, (variable, spec) in enumerate(zip(cluster.inputs + cluster.state, specs, strict=True)):
+        for i, (variable, spec) in enumerate(
+            zip(cluster.inputs + cluster.state, specs, strict=True)
+        ):
             inputs.append(value := ir.placeholder(f"x{i}", spec.dtype, sizes(spec.shape)))
             if spec.contents is not None:
                 contents[i] = sizes(spec.contents)

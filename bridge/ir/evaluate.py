@@ -72,7 +72,9 @@ def _run(
             continue
         if isinstance(node.op, FusedOp) and node.op.name not in _RULES:
             body, names = node.op.body(node)
-            used = {n: v for n, v in zip(names, body.outputs, strict=True) if unread[node.outputs[n]]}
+            used = {
+                n: v for n, v in zip(names, body.outputs, strict=True) if unread[node.outputs[n]]
+            }
             results = _run(body, [arrays[v] for v in node.operands], sizes, list(used.values()))
             arrays.update(zip((node.outputs[name] for name in used), results, strict=True))
         else:
@@ -116,7 +118,7 @@ class _Sized:
         return [dims.fold(e, values.__getitem__, _ON_ARRAYS) for e in expressions]
 
 
-def _reindex(out: _Sized, x: Array, *, index: Shape, where: Shape, fill: float, **_: Any) -> Array:
+def _reindex(out: _Sized, x: Array, *, index: Shape, where: Shape, fill: float, **_: Any) -> Any:
     if x.size == 0:
         return np.full(out.shape, fill)
     clipped = (np.clip(i, 0, n - 1) for i, n in zip(out.everywhere(index), x.shape, strict=True))
@@ -150,7 +152,7 @@ def _scatter_rows(
     return result
 
 
-def _argsort(out: _Sized, x: Array, *, descending: bool, **_: Any) -> Array:
+def _argsort(out: _Sized, x: Array, *, descending: bool, **_: Any) -> Any:
     if descending:  # mirrored twice, so that ties still keep their order
         order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
     else:
@@ -167,7 +169,9 @@ def _check(out: _Sized, failed: Array, culprit: Array, *, message: str) -> Array
 _RULES: dict[str, Callable[..., Any]] = {
     "full": lambda out, value, **_: np.broadcast_to(out.resolve(value), out.shape),
     "constant": lambda out, values, **_: np.reshape(values, out.shape),
-    "index": lambda out, expression, **_: np.broadcast_to(*out.everywhere((expression,)), out.shape),
+    "index": lambda out, expression, **_: np.broadcast_to(
+        out.everywhere((expression,))[0], out.shape
+    ),
     "select": lambda out, *operands: np.where(*operands),
     "cast": lambda out, x, **_: x,
     "reshape": lambda out, x, **_: x.reshape(out.shape),

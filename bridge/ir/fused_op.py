@@ -65,7 +65,7 @@ class FusedOp(Op, Generic[P, R]):
                 type_ and sources.placeholder(name, *type_)
                 for name, type_ in zip(self.input_names, types, strict=True)
             ]
-            result: Any = self._decomposition(*inputs, **dict(attrs))  # type: ignore[arg-type,call-arg]
+            result: Any = self._decomposition(*inputs, **dict(attrs))  # type: ignore[arg-type]
         assert not traced.checks, "checks belong in translators, where they outlive fusion"
         named = {"out": result} if isinstance(result, Value) else result._asdict()
         outputs = {name: value for name, value in named.items() if value is not None}

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, final
 
 from .. import ir  # for the ops behind Value's methods, which are defined in terms of Value
 from . import dims, trace
@@ -89,6 +89,7 @@ class Node:
         return Node(self.op, inputs, self.attrs, types, self.origins or trace.current_origins())
 
 
+@final
 class Value:
     """One named output of a node, with NumPy's operators. `==` is identity: use `ir.equal`."""
 
@@ -248,4 +249,3 @@ class Graph:
             lines.append(f"{results} = {node.op}({arguments}){origins}")
         lines += [f"{names[self.inputs[i]]} <- {names[v]}" for i, v in self.updates.items()]
         return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs)}"])
-

@@ -100,7 +100,9 @@ def concat(pieces: Sequence[Value], axis: int) -> Value:
 def gather(x: Value, index: Value, axis: int) -> Value:
     """NumPy's `take_along_axis`, with its broadcasting."""
     axis = x.axis(axis)
-    expect(index.rank == x.rank and index.dtype.is_integer, f"cannot index {x.type} by {index.type}")
+    expect(
+        index.rank == x.rank and index.dtype.is_integer, f"cannot index {x.type} by {index.type}"
+    )
     shape = views.broadcast_shapes(*(views.replaced(v.shape, axis, 1) for v in (x, index)))
     x, index = (v.broadcast_to(views.replaced(shape, axis, v.shape[axis])) for v in (x, index))
     if x.shape[axis] == 0:

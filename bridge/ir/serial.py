@@ -63,7 +63,8 @@ def _build(document: dict[str, Any]) -> Graph:
     outputs: list[dict[str, Value]] = []
 
     def value(reference: list[Any]) -> Value:
-        return outputs[reference[0]][reference[1]]
+        position: int = reference[0]
+        return outputs[position][str(reference[1])]
 
     with trace.tracing():
         for entry in document["nodes"]:

@@ -61,7 +61,7 @@ def _match(
     bindings, nodes = so_far
     if not isinstance(pattern, Pattern):
         if value is None or pattern is None:
-            yield from [so_far] if value is pattern else []
+            yield from [so_far] if value is None and pattern is None else []
         elif sources.uniform_value(value) == value.dtype.round(pattern):
             yield so_far
         return

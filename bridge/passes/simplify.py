@@ -40,8 +40,8 @@ def _fold_uniform(node: Node) -> Replacement | None:
     if not isinstance(node.op, ir.elementwise.Elementwise):
         return None
     scalars = [ir.full((), v.node.attrs["value"], v.dtype) for v in node.operands]
-    [number] = ir.known_elements(node.op.node(*scalars, **node.attrs).out) or ()
-    return {"out": ir.full_like(node.out, number)}
+    known = ir.known_elements(node.op.node(*scalars, **node.attrs).out)
+    return {"out": ir.full_like(node.out, known[0])} if known else None
 
 
 def simplify(graph: Graph) -> Graph:

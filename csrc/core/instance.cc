@@ -61,7 +61,8 @@ void Instance::run(const std::vector<void*>& inputs, const std::vector<void*>& o
     void** pointer = steps_[i].pointers.data();
     for (const Operand& operand : plan_.steps[i].operands) {
       std::byte* base = locate(operand.buffer, inputs, outputs, arena);
-      if (!base) throw std::invalid_argument("an input holds no data: was the startup program run?");
+      if (!base)
+        throw std::invalid_argument("an input holds no data: was the startup program run?");
       *pointer++ = base + dims_[operand.offset] * size_of(operand.dtype);
     }
   }

@@ -8,7 +8,9 @@ namespace bridge {
 
 inline constexpr size_t kAlignment = 256;  // cache lines on a CPU, what cuDNN likes on a GPU
 
-constexpr size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+constexpr size_t aligned(size_t bytes) {
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
 
 struct Lifetime {
   size_t bytes;

@@ -35,7 +35,9 @@ class Primitive : public Kernel {
   void use(const dnnl::primitive_desc_base& description);
   void read(int argument, size_t slot, const Desc& actual);
   void write(int argument, size_t slot, const Desc& actual);
-  void read(int argument, const Layout& operand) { read(argument, operand.slot, describe(operand)); }
+  void read(int argument, const Layout& operand) {
+    read(argument, operand.slot, describe(operand));
+  }
   void write(int argument, const Layout& operand) {
     write(argument, operand.slot, describe(operand));
   }

@@ -20,7 +20,8 @@ inline Tensor as_tensor(const pybind11::array& array) {
   }
   for (size_t code = 0; code < std::size(kDTypeNames); ++code) {
     if (const auto dtype = static_cast<DType>(code); array.dtype().equal(numpy_dtype(dtype))) {
-      return {const_cast<void*>(array.data()), dtype, {array.shape(), array.shape() + array.ndim()}};
+      return {
+          const_cast<void*>(array.data()), dtype, {array.shape(), array.shape() + array.ndim()}};
     }
   }
   throw std::invalid_argument("unsupported dtype " + std::string(pybind11::str(array.dtype())));

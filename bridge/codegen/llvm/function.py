@@ -42,7 +42,7 @@ class Scope:
 
 class Lanes(NamedTuple):
     axis: Symbol
-    count: int
+    width: int
     mask: Typed | None  # in the last, partial vector
 
 
@@ -148,7 +148,7 @@ class Function:
 
     def store(self, stores: Sequence[Store]) -> None:
         """Computes every value before it writes any, so that they may overwrite their operands."""
-        lanes = self._lanes.count if self._lanes else 0
+        lanes = self._lanes.width if self._lanes else 0
         values = [self._widened(self.value(store.value), lanes) for store in stores]
         for (buffer, address, _), value in zip(stores, values, strict=True):
             in_order = not lanes or self._is_contiguous(address)
@@ -185,8 +185,8 @@ class Function:
                 return Placed(self._at(0).emit(I64, f"load i64, ptr {pointer}"), 0)
             case "lane":
                 assert self._lanes
-                numbers = ", ".join(f"i64 {lane}" for lane in range(self._lanes.count))
-                kind = Kind(DType.int64, self._lanes.count)
+                numbers = ", ".join(f"i64 {lane}" for lane in range(self._lanes.width))
+                kind = Kind(DType.int64, self._lanes.width)
                 return Placed(Typed(kind, f"<{numbers}>"), self._depth(self._lanes.axis))
             case "load":
                 return self._load(value)
@@ -216,7 +216,7 @@ class Function:
         if contiguous or position.typed.kind.lanes or valid.typed.kind.lanes:
             assert self._lanes
             depth = max(depth, self._depth(self._lanes.axis))
-            kind = Kind(kind.dtype, self._lanes.count)
+            kind = Kind(kind.dtype, self._lanes.width)
         at = position.typed if contiguous else self._widened(position, kind.lanes)
         code, mask = self._at(depth), self._lanes and self._lanes.mask
         pointer = self._pointer(buffer, at)

@@ -89,7 +89,9 @@ class Instructions:
 
     def call(self, kind: Kind | None, function: str, *arguments: object) -> str:
         """The text of a call. Each argument prints as its type, a space and its name."""
-        types = (str(a.kind) if isinstance(a, Typed) else str(a).rsplit(" ", 1)[0] for a in arguments)
+        types = (
+            str(a.kind) if isinstance(a, Typed) else str(a).rsplit(" ", 1)[0] for a in arguments
+        )
         self.declarations[f"declare {kind or 'void'} @{function}({', '.join(types)})"] = None
         return f"call {kind or 'void'} @{function}({', '.join(map(str, arguments))})"
 
@@ -180,7 +182,10 @@ class Instructions:
             return Typed(kind, x.name)
         if old.is_float and not dtype.is_float:
             # Out of range, the result is whatever the processor gives, as it is in C.
-            wide = Kind(DType.int32 if dtype.itemsize < 4 or dtype is DType.int32 else DType.int64, kind.lanes)
+            wide = Kind(
+                DType.int32 if dtype.itemsize < 4 or dtype is DType.int32 else DType.int64,
+                kind.lanes,
+            )
             truncated = self.emit(wide, f"fptosi {x} to {wide}")
             return self.convert(self.emit(wide, f"freeze {truncated}"), dtype)
         if old.is_float:

@@ -11,7 +11,16 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 # log(erfc(x)) / x, by least squares on [0.2, 4], weighted by each point's effect on erf.
-_LOG_ERFC = (-1.12838924, -0.636506736, -0.103271879, 0.0202646311, -0.00125408021, -0.000616158242, 0.000184475852, -1.65873607e-05)
+_LOG_ERFC = (
+    -1.12838924,
+    -0.636506736,
+    -0.103271879,
+    0.0202646311,
+    -0.00125408021,
+    -0.000616158242,
+    0.000184475852,
+    -1.65873607e-05,
+)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -80,9 +89,13 @@ def tanh(x: Expr) -> Expr:
 
 def erf(x: Expr) -> Expr:
     size = apply("minimum", apply("absolute", x), 4)
-    series = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(5)]
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(5)
+    ]
     elsewhere = _one_minus(exp(apply("multiply", size, _polynomial(size, _LOG_ERFC))))
-    return select(apply("less", size, 0.35), _odd_series(x, series), apply("copysign", elsewhere, x))
+    return select(
+        apply("less", size, 0.35), _odd_series(x, series), apply("copysign", elsewhere, x)
+    )
 
 
 FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {

@@ -32,7 +32,9 @@ def conv(
 
 
 @fused_op
-def conv_input_grad(dy: Value, weight: Value, *, image: Shape, sliding: Sliding, groups: int) -> Value:
+def conv_input_grad(
+    dy: Value, weight: Value, *, image: Shape, sliding: Sliding, groups: int
+) -> Value:
     """Also the forward pass of a transposed convolution."""
     batch, channels, window = dy.shape[0], weight.shape[1] * groups, weight.shape[2:]
     positions = sliding.positions(image, window)

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import paddle
 from paddle.base import executor as stock
 
-from .. import flags
-from ..errors import BridgeError, report_fault
+from ... import flags
+from ...errors import BridgeError, report_fault
 
 if TYPE_CHECKING:
-    from ..runtime.segment import Segment
+    from ...runtime.segment import Segment
 
 # Paddle's own oneDNN ops would hand the engine tensors in a private layout. Running ops in order
 # on the calling thread keeps one team of OpenMP threads, where each worker would start its own.
@@ -60,7 +60,10 @@ class _Offloaded:
 
 def install() -> None:
     cache = stock._ExecutorCache
-    stock_lookup, stock_build = cache.get_pir_program_and_executor, cache._get_pir_program_and_executor
+    stock_lookup, stock_build = (
+        cache.get_pir_program_and_executor,
+        cache._get_pir_program_and_executor,
+    )
     stock_add_fetch_ops = stock._add_pir_fetch_ops
 
     @functools.wraps(stock_lookup)
@@ -78,7 +81,8 @@ def install() -> None:
     def build(self: Any, request: Any) -> Any:
         if not hasattr(request, "offload") or not _is_for_us(request):
             return stock_build(self, request)
-        token = _compiled.set(segments := [])
+        segments: list[Segment] = []
+        token = _compiled.set(segments)
         try:
             with _paddle_flags(_WHILE_OFFLOADED):
                 program, executor, feeds = stock_build(self, request)
@@ -112,8 +116,8 @@ def _is_for_us(request: Any) -> bool:
 
 def _offload(program: Any) -> list[Segment]:
     try:
-        from .offload import offload  # loads the compiler, which takes a moment
-        from .pir import PirBlock
+        from ..offload import offload  # loads the compiler, which takes a moment
+        from ..pir import PirBlock
 
         return offload(PirBlock(program), "Executor.run")
     except BridgeError:

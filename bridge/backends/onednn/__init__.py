@@ -1,0 +1,9 @@
+"""The fused ops that oneDNN runs: one module for each family. The kernels are in csrc/onednn."""
+
+import importlib
+import pkgutil
+
+from .support import ONEDNN
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

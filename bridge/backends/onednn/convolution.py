@@ -1,0 +1,28 @@
+"""Convolution and its gradients."""
+
+from ...ir import Node, Shape, Value, fused
+from ...ir.fused_op import FusedOp
+from ..library import Operand, Request, channels_last
+from .support import ONEDNN, is_float32
+
+
+def _image(value: Value) -> Operand:
+    return Operand(value, channels_last)
+
+
+@ONEDNN.supports(fused.conv, fused.conv_input_grad, fused.conv_weight_grad)
+def convolution(node: Node) -> Request | None:
+    if not is_float32(node) or node.out.rank > 5:
+        return None
+    assert isinstance(node.op, FusedOp)
+    inputs = {
+        name: value and (_image(value) if name in ("x", "dy") else Operand(value))
+        for name, value in zip(node.op.input_names, node.inputs, strict=True)
+    }
+    out = Operand(node.out) if node.op is fused.conv_weight_grad else _image(node.out)
+    geometry: dict[str, Shape] = {
+        **node.attrs["sliding"]._asdict(),
+        "groups": (node.attrs["groups"],),
+    }
+    settings = {"activation": node.attrs.get("activation", "")}
+    return Request(f"onednn.{node.op.name}", inputs, {"out": out}, geometry, settings)

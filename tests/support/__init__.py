@@ -1,0 +1,1 @@
+"""Helpers for tests. Only `graphs` works without Paddle."""

@@ -1,0 +1,79 @@
+"""Runs IR graphs through the engine, against the NumPy evaluator."""
+
+import numpy as np
+
+from paddle_bridge import ir
+from paddle_bridge.backends.backend import OPTIONAL_PASSES
+from paddle_bridge.backends.cpu import CpuBackend
+from paddle_bridge.ir import serial
+from paddle_bridge.ir.evaluate import evaluate
+from paddle_bridge.runtime.threads import thread_count
+
+TOLERANCE = 2e-5
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE, what=""):
+    """Integers are exact. Floats may err by `tolerance` of their own size plus the largest's."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    if actual.dtype.kind != "f":
+        return np.testing.assert_array_equal(actual, expected, err_msg=what)
+    tolerance *= 1e-6 if actual.dtype == np.float64 else 1
+    scale = max(np.abs(expected[np.isfinite(expected)]).max(initial=0), 1e-2)
+    return np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, err_msg=what)
+
+
+def trace(function, *types, updates=None):
+    """The graph of `function`. `updates` maps an input's position to that of its new value."""
+    with ir.tracing() as traced:
+        inputs = tuple(ir.placeholder(f"x{i}", *type_) for i, type_ in enumerate(types))
+        results = function(*inputs)
+    results = tuple(results) if isinstance(results, tuple | list) else (results,)
+    updates = updates or {}
+    return ir.Graph(
+        inputs=(*inputs, *traced.random_keys),
+        outputs=tuple(r for i, r in enumerate(results) if i not in updates.values()),
+        updates={position: results[i] for position, i in updates.items()},
+        checks=tuple(traced.checks),
+        guards=tuple(traced.guards),
+    )
+
+
+def type_of(array):
+    return ir.DType(array.dtype.name), array.shape
+
+
+def compile_graph(graph, skip=(), target=None):
+    return CpuBackend(thread_count(None), target).compile(graph, skip)
+
+
+def kernels_of(compiled):
+    return [kernel for kernel, _ in compiled.kernels]
+
+
+def outputs_and_inputs(run, arrays):
+    """The inputs are compared too: only those that the graph updates may change."""
+    copies = [np.array(array, order="C") for array in arrays]
+    outputs = run(copies)
+    assert outputs is not None, "the plan refused its inputs"
+    return [*outputs, *copies]
+
+
+def check_compiled(compiled, graph, arrays, tolerance=TOLERANCE):
+    expected = outputs_and_inputs(lambda inputs: evaluate(graph, inputs), arrays)
+    actual = outputs_and_inputs(compiled.run, arrays)
+    for i, pair in enumerate(zip(actual, expected, strict=True)):
+        assert_close(*pair, tolerance, f"result {i} of {kernels_of(compiled)}")
+
+
+def check_graph(graph, arrays, tolerance=TOLERANCE):
+    """With its kernels, and decomposed into loops after a trip through its serial form."""
+    compiled = compile_graph(graph)
+    check_compiled(compiled, graph, arrays, tolerance)
+    text = serial.dumps(graph)
+    reloaded = serial.loads(text)
+    assert serial.dumps(reloaded) == text
+    everything = {*OPTIONAL_PASSES, *(origin for node in graph.nodes for origin in node.origins)}
+    plain = compile_graph(reloaded, skip={*everything, *kernels_of(compiled)})
+    check_compiled(plain, graph, arrays, tolerance)
+    return compiled

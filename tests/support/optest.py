@@ -1,0 +1,159 @@
+"""The op harness. A test module lists `CASES` and says `test_op = optest.table(CASES)`."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+import pytest
+
+from .graphs import TOLERANCE, assert_close, check_graph
+from .programs import Program, bridged, recorded_calls
+
+
+@dataclass(frozen=True)
+class Input:
+    make: Callable
+    grad: bool = True
+
+    def without_grad(self):
+        return Input(self.make, grad=False)
+
+
+def normal(*shape, dtype="float32", mean=0.0):
+    return Input(lambda rng: np.asarray(rng.standard_normal(shape) + mean, dtype))
+
+
+def uniform(low, high, *shape, dtype="float32"):
+    return Input(lambda rng: np.asarray(rng.uniform(low, high, shape), dtype))
+
+
+def integers(low, high, *shape, dtype="int64"):
+    """From `low` up to but not including `high`. As floats, they make ties likely."""
+    return Input(lambda rng: np.asarray(rng.integers(low, high, shape)).astype(dtype))
+
+
+def given(values, dtype="float32"):
+    return Input(lambda rng: np.array(values, dtype))
+
+
+class Case:
+    """One row: `function` of the inputs, forward and backward, must match stock Paddle.
+
+    label:     Paddle's name for the op, which the engine must run; then, after a space, any words.
+    reference: a float64 NumPy function, for where stock Paddle is wrong. Its gradients are taken
+               numerically, so keep the inputs small and away from kinks.
+    kernel:    a kernel that the plan must contain.
+    grad:      whether to check gradients. `Input.without_grad` leaves out just one.
+    dynamic:   whether to run again with each input's first size left open.
+    """
+
+    def __init__(
+        self, label, function, *inputs,
+        reference=None, kernel=None, grad=True, dynamic=True, tolerance=TOLERANCE,
+    ):  # fmt: skip
+        self.label, self.function, self.reference, self.kernel = label, function, reference, kernel
+        self.dynamic, self.tolerance = dynamic, tolerance
+        self.seed = zlib.crc32(label.encode())
+        rng = np.random.default_rng(self.seed)
+        self.arrays = [each.make(rng) for each in inputs]
+        self.wanted = [
+            i for i, x in enumerate(inputs) if grad and x.grad and self.arrays[i].dtype.kind == "f"
+        ]
+
+    def program(self, dynamic=False):
+        """Fetches the outputs, then the gradients for random weights on the outputs."""
+        feed = {f"x{i}": array for i, array in enumerate(self.arrays)}
+        if self.wanted:
+            shapes = Program(self._forward, feed).start()
+            outputs = self._expected_outputs() if self.reference else shapes.run()
+            rng = np.random.default_rng(self.seed + 1)
+            for i, (output, value) in enumerate(zip(outputs, shapes.program.fetches, strict=True)):
+                if not value.stop_gradient and "float" in (dtype := value.dtype.name.lower()):
+                    feed[f"dy{i}"] = np.asarray(rng.standard_normal(output.shape), dtype)
+
+        def build(*values):
+            inputs, weights = values[: len(self.arrays)], list(values[len(self.arrays) :])
+            outputs = self._forward(*inputs)
+            if not self.wanted:
+                return outputs
+            weighted = [out for i, out in enumerate(outputs) if f"dy{i}" in feed]
+            for weight, output in zip(weights, weighted, strict=True):
+                weight.set_type(output.type())
+                weight.stop_gradient = True
+            return outputs + paddle.static.gradients(
+                weighted, [inputs[i] for i in self.wanted], weights
+            )
+
+        return Program(build, feed, dynamic)
+
+    def _forward(self, *inputs):
+        for i in self.wanted:
+            inputs[i].stop_gradient = False
+        return _listed(self.function(*inputs))
+
+    def _expected_outputs(self, arrays=None):
+        wide = [a.astype("float64") if a.dtype.kind == "f" else a for a in arrays or self.arrays]
+        return [np.asarray(output) for output in _listed(self.reference(*wide))]
+
+    def expected(self, program):
+        if not self.reference:
+            return program.start().run()
+        weights = {int(name[2:]): w for name, w in program.feed.items() if name.startswith("dy")}
+        results = self._expected_outputs() + [
+            self._numeric_gradient(i, weights) for i in self.wanted
+        ]
+        types = (value.dtype.name.lower() for value in program.fetches)
+        return [result.astype(dtype) for result, dtype in zip(results, types, strict=True)]
+
+    def _numeric_gradient(self, position, weights, step=1e-5):
+        arrays = list(self.arrays)
+        x = arrays[position] = arrays[position].astype("float64")
+
+        def objective(index, value):
+            x[index] = value
+            outputs = self._expected_outputs(arrays)
+            return sum((outputs[i] * weight).sum() for i, weight in weights.items())
+
+        gradient = np.zeros(x.shape)
+        for index, at in np.ndenumerate(x.copy()):
+            gradient[index] = (objective(index, at + step) - objective(index, at - step)) / (
+                2 * step
+            )
+            x[index] = at
+        return gradient
+
+    def graphs(self, dynamic=False):
+        """The `(graph, input arrays)` that the engine is given for this row."""
+        session = self.program(dynamic).start()
+        with recorded_calls() as calls, bridged():
+            session.run()
+        return calls
+
+    def check(self):
+        fixed = self.program()
+        expected = self.expected(fixed)
+        for program in [fixed, self.program(dynamic=True)] if self.dynamic else [fixed]:
+            with bridged() as activity:
+                actual = program.start().run()
+            for i, pair in enumerate(zip(actual, expected, strict=True)):
+                assert_close(*pair, self.tolerance, f"fetch {i}")
+            assert self.label.split()[0] in {op.removesuffix("_") for op in activity.offloaded}
+            assert self.kernel in (None, *activity.kernels)
+        with recorded_calls() as calls, bridged():
+            program.start().run()
+        for graph, arrays in calls:
+            check_graph(graph, arrays, self.tolerance)
+
+
+def _listed(results):
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def table(cases):
+    @pytest.mark.parametrize("case", cases, ids=lambda case: case.label)
+    def test_op(case):
+        case.check()
+
+    return test_op

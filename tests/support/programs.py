@@ -1,0 +1,132 @@
+"""Builds and runs static-graph programs, with and without the bridge."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import paddle
+
+import paddle_bridge
+from paddle_bridge.diagnostics.report import PROGRAMS
+from paddle_bridge.runtime.segment import Segment
+
+
+@contextlib.contextmanager
+def static_mode():
+    paddle.enable_static()
+    try:
+        yield
+    finally:
+        paddle.disable_static()
+
+
+class Program:
+    """`build` gets a placeholder for each array of `feed`, and returns what to fetch.
+
+    With `dynamic`, the first size of each feed is left open.
+    """
+
+    def __init__(self, build, feed, dynamic=False):
+        self.feed = feed
+        self.main, self.startup = paddle.static.Program(), paddle.static.Program()
+        with static_mode(), paddle.static.program_guard(self.main, self.startup):
+            inputs = []
+            for name, array in feed.items():
+                shape = [-1, *array.shape[1:]] if dynamic and array.ndim else array.shape
+                inputs.append(paddle.static.data(name, shape, array.dtype.name))
+            fetches = build(*inputs)
+        self.fetches = list(fetches) if isinstance(fetches, tuple | list) else [fetches]
+
+    def start(self, seed=0):
+        """A new scope and executor, with the weights that this seed gives."""
+        return Session(self, seed)
+
+
+class Session:
+    def __init__(self, program, seed):
+        self.program, self.scope = program, paddle.static.Scope()
+        self.executor = paddle.static.Executor(paddle.CPUPlace())
+        paddle.seed(seed)
+        with self.active():
+            self.executor.run(program.startup)
+
+    @contextlib.contextmanager
+    def active(self):
+        with static_mode(), paddle.static.scope_guard(self.scope):
+            yield
+
+    def run(self, **feed):
+        with self.active():
+            program = self.program
+            return self.executor.run(program.main, program.feed | feed, program.fetches)
+
+    def state(self):
+        """Parameters, running statistics and the optimizer's state, by name."""
+        names = (v.name for v in self.program.main.list_vars() if v.persistable and v.has_name)
+        variables = {name: self.scope.find_var(name) for name in names}
+        return {name: np.array(v.get_tensor()) for name, v in variables.items() if v}
+
+
+class Activity:
+    """What the bridge has done since this was made."""
+
+    def __init__(self):
+        self._first_program, self._runs = len(PROGRAMS), paddle_bridge.report()["engine_runs"]
+
+    @property
+    def programs(self):
+        return [program.as_dict() for program in PROGRAMS[self._first_program :]]
+
+    @property
+    def segments(self):
+        return [segment for program in self.programs for segment in program["segments"]]
+
+    @property
+    def offloaded(self):
+        return [op for segment in self.segments for op in segment["ops"]]
+
+    @property
+    def fallbacks(self):
+        return [(f["op"], f["reason"]) for program in self.programs for f in program["fallbacks"]]
+
+    @property
+    def kernels(self):
+        return [kernel["kernel"] for segment in self.segments for kernel in segment["kernels"]]
+
+    @property
+    def engine_runs(self):
+        return paddle_bridge.report()["engine_runs"] - self._runs
+
+
+@contextlib.contextmanager
+def bridged(strict=True, **options):
+    """Turns the bridge on, and fails if the engine did not run. Strict unless told otherwise."""
+    activity = Activity()
+    with paddle_bridge.enable(strict=strict, **options):
+        yield activity
+    assert activity.engine_runs > 0, f"the engine did not run: {activity.fallbacks}"
+
+
+@contextlib.contextmanager
+def recorded_calls():
+    """Collects `(graph, input arrays)` for each call of a segment that is made meanwhile."""
+    calls, make = [], Segment.__init__
+
+    def make_spy(segment, build, inputs, graph, backend, **options):
+        make(segment, build, inputs, graph, backend, **options)
+
+        [variant] = segment.variants
+
+        def spy(arrays):
+            copies = [array.copy() for array in arrays]
+            used, outputs = graph, variant.run(arrays)
+            if outputs is None:
+                used = build([spec.exactly(a) for spec, a in zip(inputs, arrays, strict=False)])
+                outputs = backend.compile(used).run(arrays)
+            calls.append((used, copies))
+            return outputs
+
+        segment.dispatcher = backend.native.Dispatcher(spy)
+
+    with mock.patch.object(Segment, "__init__", make_spy):
+        yield calls
