@@ -56,7 +56,7 @@ def static(work: Workload) -> Step:
     from paddle_models import MODELS
 
     paddle.enable_static()
-    feed = dict(zip("xy", work.batch()))
+    feed = dict(zip("xy", work.batch(), strict=True))
     main, startup = paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup):
         x, y = (paddle.static.data(name, a.shape, a.dtype.name) for name, a in feed.items())
