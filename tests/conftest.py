@@ -7,11 +7,12 @@ os.environ.setdefault("KMP_BLOCKTIME", "0")
 os.environ.setdefault("GLOG_minloglevel", "2")
 pytest.register_assert_rewrite("support")
 
-from paddle_bridge import flags  # noqa: E402
+from paddle_bridge import errors, flags  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def default_settings():
+    errors._given.clear()  # or a fault would warn, and so fail, only the first test to meet it
     flags.use(flags.Settings())
     yield
     flags.use(flags.Settings())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from .records import Cluster, OpRecord, Role, Variable
+from .records import NO_INPUT, Cluster, OpRecord, Role, Variable
 
 
 def partition(
@@ -62,7 +62,7 @@ def _find_boundaries(order: Sequence[OpRecord | Cluster]) -> None:
                 if variable.storage not in written and variable not in constants:
                     incoming.setdefault(variable.storage, variable)
             written.update((variable.storage, variable) for variable in record.writes)
-        item.inputs = [v for storage, v in incoming.items() if storage not in written]
+        item.inputs = [v for storage, v in incoming.items() if storage not in written] or [NO_INPUT]
         item.state = [v for storage, v in incoming.items() if storage in written]
         item.outputs = [
             variable

@@ -12,7 +12,7 @@ from paddle.base import core
 from ..ir import DType
 from ..runtime.segment import InputSpec, Segment
 from . import engine_op
-from .records import Cluster, OpRecord, Role, Slot, Variable, spec_of
+from .records import NO_INPUT, Cluster, OpRecord, Role, Slot, Variable, spec_of
 
 _CONSTANTS = {"pd_op.full", "pd_op.full_int_array"}
 _NAME_ATTRIBUTE_OF_SOURCE = {
@@ -25,7 +25,7 @@ _NAME_ATTRIBUTE_OF_SINK = {
     "builtin.shadow_output": "output_name",
 }
 # Their results share memory with an operand, which their declarations do not say.
-_HIDDEN_ALIASES = {"pd_op.share_data_", "pd_op.share_buffer", "pd_op.set_", "pd_op.as_strided"}
+_HIDDEN_ALIASES = {"pd_op.share_buffer", "pd_op.set_", "pd_op.as_strided"}
 
 
 def _role(op: Any) -> Role:
@@ -67,6 +67,8 @@ class PirBlock:
         self._ops: dict[OpRecord, list[Any]] = {}  # each op, and the splits of its results
         self._splits: set[int] = set()
         self._combines = []
+        self._shares_memory: str | None = None  # an op that hides the flow of data
+        self._drop_detaches()
         self._original_order = list(self._block.ops)
         for position, op in enumerate(self._original_order):
             if op.name() == "builtin.combine":
@@ -75,12 +77,21 @@ class PirBlock:
             elif op.id() not in self._splits:
                 self._read(op, position)
         self._demote_mutable_constants()
+        for record in self._ops if self._shares_memory else ():
+            record.obstacle = f"the program's {self._shares_memory} makes tensors share memory"
 
     @property
     def records(self) -> list[OpRecord]:
         return list(self._ops)
 
     # Reading
+
+    def _drop_detaches(self) -> None:
+        """With the backward ops in place, a detached tensor is simply the tensor."""
+        for op in self._block.ops:
+            if op.name() == "pd_op.share_data_":
+                op.result(0).replace_all_uses_with(op.operand_source(0))
+                self._block.remove_op(op)
 
     def _slot(self, value: Any) -> Any:
         if not value.initialized():
@@ -119,7 +130,7 @@ class PirBlock:
         else:
             self._read_opaque(record, op, operands, results)
         if op.name() in _HIDDEN_ALIASES or self._overwrites_a_source(op):
-            raise NotImplementedError(f"{op.name()} makes two tensors share memory")
+            self._shares_memory = record.name
 
     def _read_opaque(
         self, record: OpRecord, op: Any, operands: list[Any], results: list[Any]
@@ -127,7 +138,7 @@ class PirBlock:
         """Control flow and foreign ops, which may overwrite whatever they can see."""
         nested = list(_nested_ops(op))
         if nested:
-            operands += map(self._slot, pir.get_used_external_value(op))
+            operands += map(self._slot, core.pir.get_used_external_value(op))
             record.nested = [_short_name(inner) for inner in nested if _role(inner) is Role.COMPUTE]
         record.inputs = {str(i): slot for i, slot in enumerate(operands)}
         overwritten = operands if record.role is Role.COMPUTE else []
@@ -191,6 +202,8 @@ class PirBlock:
         )
 
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
+        if NO_INPUT in cluster.inputs:
+            self._values[NO_INPUT] = paddle.zeros([0], "float32")
         inputs, state = ([self._values[v] for v in vs] for vs in (cluster.inputs, cluster.state))
         specs = [v.spec for v in cluster.outputs if isinstance(v.spec, InputSpec)]
         name = engine_op.op_type(len(specs), bool(state))
@@ -198,6 +211,10 @@ class PirBlock:
         results = paddle._C_ops._run_custom_op(
             name, *operands, *engine_op.attributes(segment, specs)
         )
+        for op in reversed(self._block.ops):
+            if op.name().endswith(name):
+                op.callstack = []  # errors would show the stack of this rewrite
+                break
         new = {v.storage: r for v, r in zip(cluster.outputs + cluster.state, results, strict=True)}
         for variable in (v for record in cluster.ops for v in record.writes if v.storage in new):
             old, self._values[variable] = self._values[variable], new[variable.storage]

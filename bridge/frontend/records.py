@@ -24,6 +24,9 @@ class Variable:
         return self.alias_of or self
 
 
+# Stands in where an engine op would have no operands, which makes Paddle abort.
+NO_INPUT = Variable(InputSpec(DType.float32, (0,)))
+
 Slot: TypeAlias = Variable | list[Variable | None] | None
 
 

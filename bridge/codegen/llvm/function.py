@@ -72,7 +72,8 @@ class Function:
 
     def text(self) -> str:
         signature = "ptr %buffers, ptr %parameters, i64 %first_task, i64 %end_task"
-        head = f"define void @{SYMBOL_NAME}({signature}) nounwind {{"
+        attributes = 'nounwind "denormal-fp-math"="preserve-sign"'  # as the executor sets it
+        head = f"define void @{SYMBOL_NAME}({signature}) {attributes} {{"
         body = [*self._entry, *self._scopes[0].lines, "ret void"]
         return "\n".join([*self._code.declarations, head, *body, "}"])
 
