@@ -91,6 +91,7 @@ def native_plan(
     plan = native.Plan()
     plan.inputs = [native.TensorType(dtype(v), program.ids(v.shape)) for v in graph.inputs]
     plan.outputs = [native.TensorType(dtype(v), program.ids(v.shape)) for v in graph.outputs]
+    plan.updated = list(graph.updates)
     plan.constants = lowered.constants
     plan.nonnegative = program.nonnegative + program.ids(lowered.guards)
     plan.buffers = [

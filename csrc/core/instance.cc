@@ -7,6 +7,9 @@
 namespace bridge {
 
 Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::move(dims)) {
+  for (const std::string& bytes : plan.constants) {
+    constants.push_back(const_cast<char*>(bytes.data()));
+  }
   std::vector<Lifetime> lifetimes;
   for (const Buffer& buffer : plan.buffers) {
     const size_t bytes = buffer.home == Buffer::Home::kArena ? dims_[buffer.bytes] : 0;
@@ -16,6 +19,8 @@ Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::m
     std::unique_ptr<Kernel> kernel;
     try {
       kernel = make_kernel(step, dims_);
+    } catch (const std::bad_alloc&) {
+      throw;
     } catch (const std::exception& error) {
       throw KernelUnavailable(steps_.size(), error.what());
     }
@@ -48,7 +53,7 @@ std::byte* Instance::locate(size_t id, const std::vector<void*>& inputs,
     case Buffer::Home::kOutput:
       return static_cast<std::byte*>(outputs[buffer.index]);
     case Buffer::Home::kConstant:
-      return reinterpret_cast<std::byte*>(const_cast<char*>(plan_.constants[buffer.index].data()));
+      return static_cast<std::byte*>(constants[buffer.index]);
     case Buffer::Home::kArena:
       return arena + buffer_offsets_[id];
   }

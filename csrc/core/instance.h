@@ -18,6 +18,7 @@ class Instance {
  public:
   Instance(const Plan& plan, DimValues dims);
 
+  const Plan& plan() const { return plan_; }
   const DimValues& dims() const { return dims_; }
   size_t arena_bytes() const { return arena_bytes_; }
   std::vector<std::string> implementations() const;
@@ -25,6 +26,10 @@ class Instance {
   // Adds each step's duration to `seconds`, if given.
   void run(const std::vector<void*>& inputs, const std::vector<void*>& outputs, std::byte* arena,
            double* seconds = nullptr);
+
+  // For a device with memory of its own: where the constants are, and what it keeps between runs.
+  std::vector<void*> constants;
+  std::shared_ptr<void> device_state;
 
  private:
   struct BoundStep {

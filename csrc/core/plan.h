@@ -59,6 +59,7 @@ struct Plan {
   std::vector<DimId> nonnegative;  // what the compiler assumed of the sizes
   std::vector<TensorType> inputs;
   std::vector<TensorType> outputs;
+  std::vector<size_t> updated;  // the inputs that a run overwrites
   std::vector<std::string> constants;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;

@@ -51,6 +51,7 @@ void bind_plan(py::module_& module) {
       .def_readwrite("nonnegative", &Plan::nonnegative)
       .def_readwrite("inputs", &Plan::inputs)
       .def_readwrite("outputs", &Plan::outputs)
+      .def_readwrite("updated", &Plan::updated)
       .def_readwrite("constants", &Plan::constants)
       .def_readwrite("buffers", &Plan::buffers)
       .def_readwrite("steps", &Plan::steps);
