@@ -1,6 +1,6 @@
 """Convolutions."""
 
-from paddle_bridge.ir import Value, fused
+from paddle_bridge.ir import Shape, Value, fused
 
 from . import images
 from .registry import Ints, Outputs, translates
@@ -44,3 +44,48 @@ def conv_grad(
     dw = fused.conv_weight_grad(x, dy, window=window, sliding=sliding, groups=groups)
     dx = fused.conv_input_grad(dy, filter, image=image, sliding=sliding, groups=groups)
     return {"input_grad": images.in_format(dx, data_format), "filter_grad": dw}
+
+
+@translates("conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose")
+def conv_transpose(
+    x: Value,
+    filter: Value,
+    *,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    dilations: Ints,
+    groups: int,
+    data_format: str,
+    output_padding: Ints = (),
+    output_size: Shape = (),
+) -> Value:
+    x, window = images.channels_first(x, data_format), filter.shape[2:]
+    sliding = images.sliding(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
+    smallest = sliding.smallest_image(x.shape[2:], window)
+    extras = output_padding or (0,) * len(window)
+    image = output_size or tuple(n + extra for n, extra in zip(smallest, extras, strict=True))
+    out = fused.conv_input_grad(x, filter, image=image, sliding=sliding, groups=groups)
+    return images.in_format(out, data_format)
+
+
+@translates("conv2d_transpose_grad", "depthwise_conv2d_transpose_grad", "conv3d_transpose_grad")
+def conv_transpose_grad(
+    x: Value,
+    filter: Value,
+    out_grad: Value,
+    output_size: Value | list[Value] | None,
+    *,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    dilations: Ints,
+    groups: int,
+    data_format: str,
+) -> Outputs:
+    x, dy = (images.channels_first(value, data_format) for value in (x, out_grad))
+    window = filter.shape[2:]
+    sliding = images.sliding(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
+    dw = fused.conv_weight_grad(dy, x, window=window, sliding=sliding, groups=groups)
+    dx = fused.conv(dy, filter, sliding=sliding, groups=groups)
+    return {"x_grad": images.in_format(dx, data_format), "filter_grad": dw}

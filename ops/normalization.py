@@ -1,10 +1,17 @@
 """Normalisation."""
 
+from typing import NamedTuple
+
 from paddle_bridge import ir
-from paddle_bridge.ir import Value, fused
+from paddle_bridge.ir import Shape, Value, dims, fused
+from paddle_bridge.ir.fused.normalization import NormOutputs
 
 from . import images
 from .registry import Outputs, translates
+
+
+def _asked_for(**libraries: bool) -> tuple[str, ...]:
+    return tuple(name for name, asked in libraries.items() if asked)
 
 
 @translates("batch_norm", mistyped=["reserve_space", "saved_mean", "saved_variance"])
@@ -21,13 +28,18 @@ def batch_norm(
     is_test: bool,
     use_global_stats: bool,
     trainable_statistics: bool,
+    use_onednn: bool = False,
+    use_cudnn: bool = False,
 ) -> Outputs:
+    libraries = _asked_for(onednn=use_onednn, cudnn=use_cudnn)
     x = images.channels_first(x, data_format)
     if use_global_stats or (is_test and not trainable_statistics):
         saved_mean, inv_std = mean, ir.rsqrt(variance + epsilon)
-        out = fused.normalize_by_statistics(x, mean, inv_std, scale, bias)
+        out = fused.normalize_by_statistics(x, mean, inv_std, scale, bias, libraries=libraries)
     else:
-        out, saved_mean, batch_variance, inv_std = fused.batch_norm(x, scale, bias, epsilon=epsilon)
+        out, saved_mean, batch_variance, inv_std = fused.batch_norm(
+            x, scale, bias, epsilon=epsilon, libraries=libraries
+        )
         mean = mean * momentum + saved_mean * (1 - momentum)
         variance = variance * momentum + batch_variance * (1 - momentum)
     return {
@@ -56,11 +68,144 @@ def batch_norm_grad(
     data_format: str,
     is_test: bool,
     use_global_stats: bool,
+    use_onednn: bool = False,
+    use_cudnn: bool = False,
 ) -> Outputs:
+    libraries = _asked_for(onednn=use_onednn, cudnn=use_cudnn)
     x, dy = (images.channels_first(value, data_format) for value in (x, out_grad))
     mean, inv_std = saved_mean, saved_variance
     if frozen := use_global_stats or is_test:
         assert mean_out and variance_out
         mean, inv_std = mean_out, ir.rsqrt(variance_out + epsilon)
-    dx, dscale, dbias = fused.batch_norm_grad(x, dy, mean, inv_std, scale, frozen=frozen)
+    dx, dscale, dbias = fused.batch_norm_grad(
+        x, dy, mean, inv_std, scale, frozen=frozen, libraries=libraries
+    )
     return {"x_grad": images.in_format(dx, data_format), "scale_grad": dscale, "bias_grad": dbias}
+
+
+class _Groups(NamedTuple):
+    """A tensor seen as `shape`, in which each group lies along the axes from `first_axis` on."""
+
+    shape: Shape
+    first_axis: int
+    affine: Shape  # of the scale and the bias, as they broadcast
+
+    @staticmethod
+    def trailing(x: Value, first_axis: int) -> "_Groups":
+        return _Groups(x.shape, x.axis(first_axis), x.shape[first_axis:])
+
+    @staticmethod
+    def of_channels(x: Value, count: ir.Dim) -> "_Groups":
+        ir.expect(x.rank >= 2 and count != 0, f"cannot split {x.type} into {count} groups")
+        batch, channels, *image = x.shape
+        split = (count, channels // count)
+        return _Groups((batch, *split, *image), 2, (*split, *(1 for _ in image)))
+
+    def normalize(
+        self, x: Value, scale: Value | None, bias: Value | None, epsilon: float, centre: bool = True
+    ) -> NormOutputs:
+        scale, bias = (value and value.reshape(self.affine) for value in (scale, bias))
+        out, *statistics = fused.layer_norm(
+            x.reshape(self.shape), scale, bias,
+            first_axis=self.first_axis, epsilon=epsilon, centre=centre,
+        )  # fmt: skip
+        outer = self.shape[: self.first_axis]
+        return NormOutputs(out.reshape(x.shape), *(value.reshape(outer) for value in statistics))
+
+    def gradients(
+        self, x: Value, dy: Value, mean: Value | None, inv_std: Value, scale: Value | None
+    ) -> dict[str, Value]:
+        kept = [n if axis < self.first_axis else 1 for axis, n in enumerate(self.shape)]
+        dx, dscale, dbias = fused.layer_norm_grad(
+            x.reshape(self.shape),
+            ir.with_shape(dy, x.shape, "the output's gradient").reshape(self.shape),
+            mean and mean.reshape(kept),
+            inv_std.reshape(kept),
+            scale and scale.reshape(self.affine),
+            first_axis=self.first_axis,
+            affine=self.affine,
+        )
+        stored = scale.shape if scale else [dims.product(self.affine)]
+        return {
+            "x_grad": dx.reshape(x.shape),
+            "scale_grad": dscale.reshape(stored),
+            "bias_grad": dbias.reshape(stored),
+        }
+
+
+@translates("layer_norm")
+def layer_norm(
+    x: Value, scale: Value | None, bias: Value | None, *, epsilon: float, begin_norm_axis: int
+) -> Outputs:
+    return _Groups.trailing(x, begin_norm_axis).normalize(x, scale, bias, epsilon)._asdict()
+
+
+@translates("layer_norm_grad")
+def layer_norm_grad(
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    out_grad: Value,
+    *,
+    epsilon: float,
+    begin_norm_axis: int,
+) -> Outputs:
+    groups = _Groups.trailing(x, begin_norm_axis)
+    return groups.gradients(x, out_grad, mean, ir.rsqrt(variance + epsilon), scale)
+
+
+@translates("group_norm")
+def group_norm(
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    *,
+    epsilon: float,
+    groups: int,
+    data_format: str,
+) -> Outputs:
+    x = images.channels_first(x, data_format)
+    y, mean, variance, _ = _Groups.of_channels(x, groups).normalize(x, scale, bias, epsilon)
+    return {"y": images.in_format(y, data_format), "mean": mean, "variance": variance}
+
+
+@translates("group_norm_grad")
+def group_norm_grad(
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    y: Value | None,
+    mean: Value,
+    variance: Value,
+    y_grad: Value,
+    *,
+    epsilon: float,
+    groups: int,
+    data_format: str,
+) -> Outputs:
+    x, dy = (images.channels_first(value, data_format) for value in (x, y_grad))
+    inv_std = ir.rsqrt(variance + epsilon)
+    grads = _Groups.of_channels(x, groups).gradients(x, dy, mean, inv_std, scale)
+    return grads | {"x_grad": images.in_format(grads["x_grad"], data_format)}
+
+
+@translates("instance_norm")
+def instance_norm(x: Value, scale: Value | None, bias: Value | None, *, epsilon: float) -> Outputs:
+    y, mean, _, inv_std = _Groups.of_channels(x, x.shape[1]).normalize(x, scale, bias, epsilon)
+    flat = [mean.size]
+    return {"y": y, "saved_mean": mean.reshape(flat), "saved_variance": inv_std.reshape(flat)}
+
+
+@translates("instance_norm_grad")
+def instance_norm_grad(
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    saved_mean: Value,
+    saved_variance: Value,
+    y_grad: Value,
+) -> Outputs:
+    groups = _Groups.of_channels(x, x.shape[1])
+    return groups.gradients(x, y_grad, saved_mean, saved_variance, scale)

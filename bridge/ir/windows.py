@@ -29,6 +29,15 @@ class Sliding(NamedTuple):
             counts.append(room // stride + 1)
         return tuple(counts)
 
+    def smallest_image(self, positions: Shape, window: Shape) -> Shape:
+        """The inverse of `positions`, which up to `stride - 1` more pixels do not change."""
+        expect(len(positions) == len(window) == len(self.strides), "the window has the wrong rank")
+        sides = zip(positions, window, *self, strict=True)
+        return tuple(
+            (count - 1) * stride + (k - 1) * dilation + 1 - before - after
+            for count, k, stride, dilation, before, after in sides
+        )
+
 
 def unfold(x: Value, window: Shape, sliding: Sliding, fill: float = 0) -> Value:
     """`[..., *image]` as `[..., *positions, *window]`, with `fill` in the padding."""

@@ -4,17 +4,47 @@ import paddle.nn.functional as F
 
 from support import optest
 from support.optest import Case, normal
+from support.sizes import open_sizes
 
-IMAGE, FILTER = normal(2, 4, 9, 8), normal(6, 4, 3, 2)
+LINE, IMAGE, VOLUME = normal(2, 4, 9), normal(2, 4, 9, 8), normal(2, 4, 5, 4, 6)
+FILTER, TRANSPOSED = normal(6, 4, 3, 2), normal(4, 3, 3, 2)
+
+
+def case(op, function, x, weight, **options):
+    axes = range(1, len(options["data_format"]) - 1) if "data_format" in options else None
+    axes = () if "output_padding" in options else axes  # which Paddle would add to a size of -1
+    function = open_sizes(partial(function, **options), axes, 4 if "transpose" in op else None)
+    return Case(f"{op} {options}", function, x, weight, kernel="onednn.conv_weight_grad")
+
+
+conv2d = partial(case, "conv2d", F.conv2d)
+conv2d_transpose = partial(case, "conv2d_transpose", F.conv2d_transpose)
 
 CASES = [
-    Case("conv2d", F.conv2d, IMAGE, FILTER, kernel="onednn.conv_weight_grad"),
-    Case("conv2d strided", partial(F.conv2d, stride=2, padding=1), IMAGE, FILTER),
-    Case("conv2d same", partial(F.conv2d, stride=2, padding="SAME"), IMAGE, FILTER),
-    Case("conv2d uneven padding", partial(F.conv2d, padding=[0, 2, 1, 0]), IMAGE, FILTER),
-    Case("conv2d dilated", partial(F.conv2d, dilation=2, stride=[2, 1]), IMAGE, FILTER),
-    Case("conv2d grouped", partial(F.conv2d, groups=2), IMAGE, normal(6, 2, 3, 3)),
-    Case("conv2d NHWC", partial(F.conv2d, data_format="NHWC"), normal(2, 9, 8, 4), FILTER),
+    conv2d(IMAGE, FILTER),
+    conv2d(IMAGE, FILTER, stride=2, padding=1),
+    conv2d(IMAGE, FILTER, stride=2, padding="SAME"),
+    conv2d(IMAGE, FILTER, padding=[0, 2, 1, 0]),
+    conv2d(IMAGE, FILTER, dilation=2, stride=[2, 1]),
+    conv2d(IMAGE, normal(6, 2, 3, 3), groups=2),
+    conv2d(normal(2, 9, 8, 4), FILTER, data_format="NHWC"),
+    Case(
+        "depthwise_conv2d",
+        open_sizes(partial(F.conv2d, groups=4, stride=2, padding=1), channels=8),
+        IMAGE,
+        normal(8, 1, 3, 3),
+    ),
+    case("conv2d 1-D", F.conv1d, LINE, normal(6, 2, 3), groups=2, dilation=2, padding=1),
+    case("conv3d", F.conv3d, VOLUME, normal(6, 2, 2, 3, 2), groups=2, dilation=[2, 1, 1], stride=2),
     Case("conv2d bias relu", lambda *xs: F.relu(F.conv2d(*xs)), IMAGE, FILTER, normal(6)),
+    conv2d_transpose(IMAGE, normal(4, 3, 2, 2), stride=2),
+    conv2d_transpose(IMAGE, TRANSPOSED, stride=[2, 3], padding=[1, 0, 2, 1], output_padding=1),
+    conv2d_transpose(IMAGE, TRANSPOSED, stride=2, padding="SAME"),
+    conv2d_transpose(IMAGE, TRANSPOSED, stride=2, output_size=[20, 16]),
+    conv2d_transpose(IMAGE, TRANSPOSED, stride=2, dilation=2, groups=2),
+    conv2d_transpose(normal(2, 9, 8, 4), TRANSPOSED, data_format="NHWC"),
+    case("depthwise_conv2d_transpose", F.conv2d_transpose, IMAGE, normal(4, 1, 3, 3), groups=4),
+    case("conv2d_transpose 1-D", F.conv1d_transpose, LINE, normal(4, 3, 3), stride=2, padding=1),
+    case("conv3d_transpose", F.conv3d_transpose, VOLUME, normal(4, 2, 2, 3, 2), stride=2, groups=2),
 ]
 test_op = optest.table(CASES)

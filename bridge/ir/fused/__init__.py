@@ -2,8 +2,15 @@
 
 from .convolution import conv, conv_input_grad, conv_weight_grad
 from .linear import linear, matmul, matmul_grad
-from .normalization import batch_norm, batch_norm_grad, normalize_by_statistics
+from .normalization import (
+    batch_norm,
+    batch_norm_grad,
+    layer_norm,
+    layer_norm_grad,
+    normalize_by_statistics,
+)
 from .pooling import avg_pool, avg_pool_grad, max_pool, max_pool_grad
+from .resampling import resample, resample_grad
 from .softmax import (
     log_softmax,
     log_softmax_grad,

@@ -1,14 +1,20 @@
-"""Normalisation. Batch norm takes `[batch, channel, ...]`, and vectors with one entry a channel."""
+"""Normalisation. Batch norm takes `[batch, channel, ...]`, and vectors with one entry a channel.
+
+Its `libraries` are those whose own batch norm the program asked for: "onednn", "cudnn" or both.
+They choose a kernel, and have no effect on the meaning.
+"""
 
 from typing import NamedTuple
 
-from .. import dims, elementwise, views
+from .. import dims, elementwise, primitives, views
 from ..dtypes import DType
 from ..fused_op import fused_op
 from ..graph import Value
 
+Libraries = tuple[str, ...]
 
-class BatchNormOutputs(NamedTuple):
+
+class NormOutputs(NamedTuple):
     out: Value
     mean: Value
     variance: Value  # biased
@@ -17,8 +23,8 @@ class BatchNormOutputs(NamedTuple):
 
 @fused_op
 def batch_norm(
-    x: Value, scale: Value | None, bias: Value | None, *, epsilon: float
-) -> BatchNormOutputs:
+    x: Value, scale: Value | None, bias: Value | None, *, epsilon: float, libraries: Libraries = ()
+) -> NormOutputs:
     """Normalises by the batch's own statistics."""
     # Both moments come from one pass. Double precision keeps their difference exact enough
     # for any mean at which float32 can still tell the values apart.
@@ -32,19 +38,25 @@ def batch_norm(
     mean, variance = mean.astype(x.dtype), variance.astype(x.dtype)
     inv_std = elementwise.rsqrt(variance + epsilon)
     out = normalize_by_statistics(x, mean, inv_std, scale, bias)
-    return BatchNormOutputs(out, mean, variance, inv_std)
+    return NormOutputs(out, mean, variance, inv_std)
 
 
 @fused_op
 def normalize_by_statistics(
-    x: Value, mean: Value, inv_std: Value, scale: Value | None, bias: Value | None
+    x: Value,
+    mean: Value,
+    inv_std: Value,
+    scale: Value | None,
+    bias: Value | None,
+    *,
+    libraries: Libraries = (),
 ) -> Value:
     gain = inv_std if scale is None else inv_std * scale
     out = (x - _per_channel(mean, x)) * _per_channel(gain, x)
     return out if bias is None else out + _per_channel(bias, x)
 
 
-class BatchNormGrads(NamedTuple):
+class NormGrads(NamedTuple):
     dx: Value
     dscale: Value
     dbias: Value
@@ -52,8 +64,15 @@ class BatchNormGrads(NamedTuple):
 
 @fused_op
 def batch_norm_grad(
-    x: Value, dy: Value, mean: Value, inv_std: Value, scale: Value | None, *, frozen: bool
-) -> BatchNormGrads:
+    x: Value,
+    dy: Value,
+    mean: Value,
+    inv_std: Value,
+    scale: Value | None,
+    *,
+    frozen: bool,
+    libraries: Libraries = (),
+) -> NormGrads:
     """With `frozen` statistics, `x` had no effect on `mean` and `inv_std`."""
     axes = _all_but_channels(x)
     dy = views.with_shape(dy, x.shape, "the output's gradient")
@@ -65,7 +84,54 @@ def batch_norm_grad(
         through_variance = centred * _per_channel(dscale * inv_std / count, x)
         dy = dy - _per_channel(dbias / count, x) - through_variance
     gain = inv_std if scale is None else inv_std * scale
-    return BatchNormGrads(dy * _per_channel(gain, x), dscale, dbias)
+    return NormGrads(dy * _per_channel(gain, x), dscale, dbias)
+
+
+@fused_op
+def layer_norm(
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    *,
+    first_axis: int,
+    epsilon: float,
+    centre: bool = True,
+) -> NormOutputs:
+    """Normalises over the axes from `first_axis` on, which the statistics keep at size 1.
+
+    `scale` and `bias` broadcast against `x`, so this is group and instance norm too. It is RMS
+    norm if it does not `centre`.
+    """
+    axes = range(first_axis, x.rank)
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean if centre else x
+    variance = (centred * centred).mean(axes, keepdims=True)
+    inv_std = elementwise.rsqrt(variance + epsilon)
+    out = centred * inv_std if scale is None else centred * inv_std * scale
+    return NormOutputs(out if bias is None else out + bias, mean, variance, inv_std)
+
+
+@fused_op
+def layer_norm_grad(
+    x: Value,
+    dy: Value,
+    mean: Value | None,
+    inv_std: Value,
+    scale: Value | None,
+    *,
+    first_axis: int,
+    affine: dims.Shape,
+) -> NormGrads:
+    """`affine` is the shape of the scale and of the bias. RMS norm has no `mean`."""
+    axes = range(first_axis, x.rank)
+    dy = views.with_shape(dy, x.shape, "the output's gradient")
+    normed = (x if mean is None else x - mean) * inv_std
+    dnormed = dy if scale is None else dy * scale
+    dx = dnormed - normed * (dnormed * normed).mean(axes, keepdims=True)
+    if mean is not None:
+        dx = dx - dnormed.mean(axes, keepdims=True)
+    dscale, dbias = primitives.sum_to(dy * normed, affine), primitives.sum_to(dy, affine)
+    return NormGrads(dx * inv_std, dscale, dbias)
 
 
 def _all_but_channels(x: Value) -> list[int]:

@@ -1,0 +1,58 @@
+"""Reading a tensor between its elements, along one axis. Past an end, the last one repeats."""
+
+from .. import dims, elementwise, primitives, sources, views
+from ..dims import Dim
+from ..dtypes import DType
+from ..fused_op import fused_op
+from ..graph import Value
+
+CUBIC_SHARPNESS = -0.75
+
+
+@fused_op
+def resample(x: Value, at: Value, *, axis: int, method: str) -> Value:
+    """`at` is a vector of coordinates. `method` is "floor", "linear" or "cubic"."""
+    terms = []
+    for position, weight in _taps(at, x.shape[axis], method):
+        term = primitives.gather(x, views.along(position, axis, x.rank), axis)
+        terms.append(term * views.along(weight.astype(x.dtype), axis, x.rank))
+    return sum(terms[1:], terms[0])
+
+
+@fused_op
+def resample_grad(dy: Value, at: Value, *, axis: int, method: str, length: Dim) -> Value:
+    """`length` is the size that the axis had."""
+    dy = views.move_axis(dy, axis, 0)
+    others = dy.shape[1:]
+    dx = sources.full((length, dims.product(others)), 0, dy.dtype)
+    for position, weight in _taps(at, length, method):
+        shares = dy * views.along(weight.astype(dy.dtype), 0, dy.rank)
+        rows = shares.reshape((at.size, dx.shape[1]))
+        dx = primitives.scatter_rows(dx, position, rows, accumulate=True)
+    return views.move_axis(dx.reshape((length, *others)), 0, axis)
+
+
+def _taps(at: Value, length: Dim, method: str) -> list[tuple[Value, Value]]:
+    """The positions that each coordinate reads, and their weights."""
+    below = elementwise.floor(at)
+    t = at - below
+    if method == "floor":
+        weights = {0: sources.full_like(t, 1)}
+    elif method == "linear":
+        weights = {0: 1 - t, 1: t}
+    else:
+        weights = {-1: _far(t + 1), 0: _near(t), 1: _near(1 - t), 2: _far(2 - t)}
+    return [
+        (elementwise.clip(below.astype(DType.int64) + offset, 0, length - 1), weight)
+        for offset, weight in weights.items()
+    ]
+
+
+def _near(distance: Value) -> Value:
+    """Keys' cubic convolution kernel, up to a distance of 1."""
+    return ((CUBIC_SHARPNESS + 2) * distance - (CUBIC_SHARPNESS + 3)) * distance * distance + 1
+
+
+def _far(distance: Value) -> Value:
+    """The same, from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * CUBIC_SHARPNESS
