@@ -47,7 +47,7 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def compile_loop(self, kernel: LoopKernel) -> Call: ...
 
-    def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
+    def optimize(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Graph:
         """`skip` has optional passes, and the kernels or source ops to run as loops instead."""
 
         def has_kernel(node: Node) -> bool:
@@ -60,6 +60,10 @@ class Backend(abc.ABC):
         graph = run("simplify", decompose(graph, keep=has_kernel))
         graph = decompose(run("epilogues", graph), keep=has_kernel)
         verify(graph)
+        return graph
+
+    def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
+        graph = self.optimize(graph, skip)
         lowered = lower(graph, Library(BUILTIN, self.library))
         ordered = schedule(lowered)
         calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
