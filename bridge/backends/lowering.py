@@ -10,7 +10,7 @@ import numpy as np
 
 from ..codegen import expr
 from ..codegen.assignment import Assignment, loop_axes, reading_order, reduction_stages
-from ..codegen.elements import Elements
+from ..codegen.elements import Elements, unrolled_terms
 from ..codegen.fusion import Fuser, Group
 from ..codegen.kernel import LoopKernel, make_kernel
 from ..codegen.memory import Buffer, Strided
@@ -92,7 +92,7 @@ class _Lowering:
             buffer = Buffer(value.dtype, value.size, "constant", len(self.constants))
             self.constants.append(np.array(node.attrs["values"], value.dtype.numpy).tobytes())
             self.places[value] = Strided.dense(buffer, value.shape)
-        elif node.op is primitives.REDUCE:
+        elif node.op is primitives.REDUCE and not unrolled_terms(node):
             self._reduce(node)
         elif node.op is primitives.CONCAT:
             self._concat(node)

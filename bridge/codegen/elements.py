@@ -1,5 +1,8 @@
 """Writes one element of a value as an expression of the values that are stored."""
 
+import functools
+import itertools
+import math
 from collections.abc import Mapping
 
 from ..ir import DType, Node, Origin, Shape, Value, dims, primitives, sources, views
@@ -7,6 +10,21 @@ from ..ir.elementwise import Elementwise
 from . import expr
 from .expr import TRUE, Expr
 from .memory import Strided
+
+
+MAX_UNROLLED_SIDE, MAX_UNROLLED_TERMS = 3, 9
+
+
+def unrolled_terms(node: Node) -> int:
+    """How many terms a reduction has if they are so few that it is written out, and else 0.
+
+    Small windows then cost no inner loop, and their index arithmetic is hoisted like any other.
+    """
+    if node.op is not primitives.REDUCE:
+        return 0
+    sides = [node.operands[0].shape[axis] for axis in node.attrs["axes"]]
+    short = [side for side in sides if isinstance(side, int) and side <= MAX_UNROLLED_SIDE]
+    return math.prod(short) if short == sides and math.prod(short) <= MAX_UNROLLED_TERMS else 0
 
 
 class Elements:
@@ -40,6 +58,8 @@ class Elements:
             return expr.constant(number, value.dtype)
         if node.op is sources.INDEX:
             return expr.index(*views.at([node.attrs["expression"]], value.shape, index))
+        if unrolled_terms(node):
+            return self._unrolled(node, index, valid)
         assert node.op is primitives.GATHER, f"{node.op} cannot be part of a loop"
         return self._gather(node, index, valid)
 
@@ -55,6 +75,15 @@ class Elements:
         if inside is TRUE:
             return element
         return expr.select(inside, element, expr.constant(node.attrs["fill"], element.dtype))
+
+    def _unrolled(self, node: Node, index: Shape, valid: Expr) -> Expr:
+        [x], axes = node.operands, node.attrs["axes"]
+        choices = (
+            range(dims.estimate(x.shape[axis])) if axis in axes else [i]
+            for axis, i in enumerate(index)
+        )
+        terms = (self.at(x, position, valid) for position in itertools.product(*choices))
+        return functools.reduce(functools.partial(expr.apply, node.attrs["combine"]), terms)
 
     def _gather(self, node: Node, index: Shape, valid: Expr) -> Expr:
         (table, positions), axis = node.operands, node.attrs["axis"]

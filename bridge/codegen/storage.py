@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..ir import Graph, Value, dims, primitives, sources, views
 from ..ir.elementwise import Elementwise
+from .elements import unrolled_terms
 
 MAX_INLINED_OPS = 64  # bounds a kernel's size, and the depth of recursion
 MAX_RECOMPUTED_OPS = 6
@@ -39,13 +40,15 @@ def values_to_store(graph: Graph, in_memory: Collection[Value]) -> set[Value]:
     costs: dict[Value, Cost] = {}
     for node in graph.nodes:
         is_view = isinstance(node.op, views.View)
-        in_loops = node.op in (sources.FULL, sources.INDEX, primitives.GATHER)
+        terms = unrolled_terms(node)
+        in_loops = terms or node.op in (sources.FULL, sources.INDEX, primitives.GATHER)
         for value in node.outputs.values():
             if is_view or in_loops or isinstance(node.op, Elementwise):
                 parts = [costs[x] for x in set(node.operands)]
                 own = SLOW_OP_COST if node.op.name in SLOW_OPS else bool(parts) and not is_view
                 reads = frozenset().union(*(part.reads for part in parts))
-                costs[value] = cost = Cost(own + sum(part.ops for part in parts), reads)
+                ops = (own + sum(part.ops for part in parts)) * max(1, terms)
+                costs[value] = cost = Cost(ops, reads)
                 wanted = value in required or _pays(value, cost, readers[value], repeats[value])
                 if is_view or not wanted:
                     continue
@@ -59,7 +62,7 @@ def _pays(value: Value, cost: Cost, readers: int, repeats: float) -> bool:
         return True
     if not cost.reads or value.size == 1:  # free of memory traffic, or hoisted out of the loop
         return False
-    if repeats > 1.5:
+    if repeats >= 2:
         return True
     streams = sum(2 * _size(read) >= _size(value) for read in cost.reads)
     return readers > 1 and (cost.ops > MAX_RECOMPUTED_OPS or streams > 1)
