@@ -29,6 +29,7 @@ class Lowered:
     updates: Mapping[Buffer, Buffer]  # from an input's new contents to the input
     constants: Sequence[bytes]
     guards: Sequence[Dim]
+    places: Mapping[Value, Strided]  # of the values that are stored
 
 
 def lower(graph: Graph, library: Library) -> Lowered:
@@ -44,7 +45,7 @@ class _Lowering:
             x.value: x for r in self.requests.values() for x in r.operands if x.order is not None
         }
         self.places: dict[Value, Strided] = {}
-        self.destinations: dict[Value, Buffer] = {}
+        self.destinations: dict[Value, Strided] = {}
         self.fuser: Fuser[Call] = Fuser()
         self.constants: list[bytes] = []
         self.guards = dict.fromkeys(graph.guards)
@@ -69,16 +70,18 @@ class _Lowering:
 
         steps = _finished(self.fuser.steps, set(results))
         in_place = {buffer: inputs[i] for buffer, i in updates.items()}
-        return Lowered(steps, in_place, self.constants, list(self.guards))
+        return Lowered(steps, in_place, self.constants, list(self.guards), self.places)
 
     def _compute_into(self, buffer: Buffer, value: Value) -> bool:
         """Has a result written straight to its buffer, where some step computes it anyway."""
         while value.node.op is views.RESHAPE:
             value = value.node.operands[0]
+        order = value.node.attrs["permutation"] if value.node.op is views.TRANSPOSE else None
+        value = value.node.operands[0] if order else value
         exists = value.node.op in (sources.INPUT, sources.CONSTANT)
         if exists or isinstance(value.node.op, views.View) or value in self.destinations:
             return False
-        self.destinations[value] = buffer
+        self.destinations[value] = Strided.dense(buffer, value.shape, order)
         return True
 
     def _lower(self, node: Node, stored: set[Value]) -> None:
@@ -101,8 +104,8 @@ class _Lowering:
         return None
 
     def _allocate(self, value: Value, natural_order: Sequence[int] | None) -> Strided:
-        if buffer := self.destinations.get(value):
-            return Strided.dense(buffer, value.shape)
+        if value in self.destinations:
+            return self.destinations[value]
         wanted = self.operands.get(value)
         order = wanted.order(value.rank) if wanted and wanted.order else natural_order
         return Strided.dense(Buffer(value.dtype, value.size), value.shape, order)

@@ -94,13 +94,12 @@ class _Planner:
         return [spec for spec in specs if isinstance(spec, InputSpec)]
 
     def _try_every_op(self) -> None:
-        denied = {_plain(name) for name in self.settings.deny - set(OPTIONAL_PASSES)}
         translation = Translation(self.constants)
         with ir.tracing():
             for record in self.records:
                 if record.role is not Role.COMPUTE:
                     continue
-                if _plain(record.name) in denied:
+                if is_denied(record.name, self.settings):
                     self.declined[record] = DENIED
                 else:
                     self._try(translation, record)
@@ -143,6 +142,10 @@ class _Planner:
         shapes = (spec.shape for spec in specs if isinstance(spec, InputSpec))
         sizes = (dims.product(dims.TYPICAL_SIZE if n is None else n for n in s) for s in shapes)
         return all(dims.estimate(size) <= SCRAP_ELEMENTS for size in sizes)
+
+
+def is_denied(op: str, settings: flags.Settings) -> bool:
+    return _plain(op) in map(_plain, settings.deny - set(OPTIONAL_PASSES))
 
 
 def _plain(op: str) -> str:

@@ -84,6 +84,11 @@ class PirBlock:
     def records(self) -> list[OpRecord]:
         return list(self._ops)
 
+    def variable(self, value: Any) -> Variable | None:
+        """What stands for one of Paddle's values in the records."""
+        slot = self._slots.get(value.hash())
+        return slot if isinstance(slot, Variable) else None
+
     # Reading
 
     def _drop_detaches(self) -> None:

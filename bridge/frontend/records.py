@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from ..ir import DType, Origin
+from ..ops.registry import Translator
 from ..runtime.segment import InputSpec, Segment
 
 
@@ -47,6 +48,7 @@ class OpRecord:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     obstacle: str | None = None  # why no translator may have it
     nested: Sequence[str] = ()  # the compute ops in its blocks
+    translator: Translator | None = None  # in place of the one that its name selects
 
     @property
     def origin(self) -> Origin:

@@ -43,7 +43,7 @@ class Translation:
         try:
             if record.obstacle:
                 raise Unsupported(record.obstacle)
-            translator = registry.lookup(record.name)
+            translator = record.translator or registry.lookup(record.name)
             operands = {name: self._read(slot) for name, slot in record.inputs.items()}
             with trace.originating_from((record.origin,) * (record.role is Role.COMPUTE)):
                 results = translator(operands, record.attrs, list(record.outputs))

@@ -7,9 +7,17 @@ from pathlib import Path
 
 
 def thread_count(requested: int | None) -> int:
-    """All allowed cores unless told otherwise, and never more."""
+    """This process's share of the allowed cores unless told otherwise, and never more than all."""
     cores = allowed_cores()
-    return min(requested or cores, cores)
+    return min(requested or max(1, cores // ranks_on_this_host()), cores)
+
+
+def ranks_on_this_host() -> int:
+    """As `paddle.distributed.launch` and `spawn` tell their workers."""
+    endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+    own_host = os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0]
+    neighbours = sum(endpoint.rpartition(":")[0] == own_host for endpoint in endpoints)
+    return max(1, int(os.environ.get("PADDLE_LOCAL_SIZE") or neighbours))
 
 
 def allowed_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
