@@ -8,8 +8,10 @@ from paddle_bridge.ir import Value
 
 from .registry import Outputs, require, scalar, translates
 
+MAX_MULTIPLIED_EXPONENT = 8  # for floats, where each multiplication rounds
 
-def _gradients(x: Value, dx: Value, y: Value, dy: Value, axis: int) -> Outputs:
+
+def _gradients(x: Value, dx: Value, y: Value, dy: Value, axis: int = -1) -> Outputs:
     """Each is summed over the axes along which its operand was broadcast."""
     require(axis in (-1, abs(x.rank - y.rank)), f"broadcasting at axis {axis} is not supported")
     return {"x_grad": _unbroadcast(dx, x, y), "y_grad": _unbroadcast(dy, y, x)}
@@ -71,6 +73,115 @@ def scale(x: Value, scale: Value, *, bias: float, bias_after_scale: bool) -> Val
     return x * factor + bias if bias_after_scale else (x + bias) * factor
 
 
-@translates("sign")
-def sign(x: Value) -> Value:
-    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+@translates("maximum")
+def maximum(x: Value, y: Value) -> Value:
+    return ir.maximum(x, y)
+
+
+@translates("minimum")
+def minimum(x: Value, y: Value) -> Value:
+    return ir.minimum(x, y)
+
+
+def _share(wins: Value, tie: Value, gradient: Value) -> Value:
+    return ir.where(wins, gradient, ir.where(tie, gradient * 0.5, 0))
+
+
+@translates("maximum_grad")
+def maximum_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    tie = ir.equal(x, y)
+    return _gradients(x, _share(x > y, tie, out_grad), y, _share(y > x, tie, out_grad))
+
+
+@translates("minimum_grad")
+def minimum_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    return maximum_grad(-x, -y, out_grad)
+
+
+@translates("clip")
+def clip(x: Value, min: Value, max: Value) -> Value:
+    low, high = scalar(min, x.dtype), scalar(max, x.dtype)
+    ir.check(high < low, high, "max must not be less than min")
+    return ir.clip(x, low, high)
+
+
+@translates("clip_grad")
+def clip_grad(x: Value, out_grad: Value, min: Value, max: Value) -> Value:
+    return ir.where((x >= scalar(min, x.dtype)) & (x <= scalar(max, x.dtype)), out_grad, 0)
+
+
+@translates("lerp")
+def lerp(x: Value, y: Value, weight: Value) -> Value:
+    """Exact at both ends."""
+    return ir.where(ir.absolute(weight) < 0.5, x + weight * (y - x), y - (1 - weight) * (y - x))
+
+
+@translates("lerp_grad")
+def lerp_grad(x: Value, y: Value, weight: Value, out: Value, out_grad: Value) -> Outputs:
+    return {
+        "x_grad": ir.sum_to(out_grad * (1 - weight), x.shape),
+        "y_grad": ir.sum_to(out_grad * weight, y.shape),
+    }
+
+
+def _floored_division(x: Value, y: Value) -> tuple[Value, Value]:
+    """Python's `divmod`."""
+    if not x.dtype.is_float:
+        ir.check(ir.equal(y, 0), y, "an integer divisor must not be zero")
+        return x // y, x - x // y * y
+    rest = ir.fmod(x, y)
+    overshot = ir.not_equal(rest, 0) & ((rest < 0) ^ (y < 0))
+    quotient = ir.round_even((x - rest) / y) - overshot.astype(x.dtype)
+    return ir.where(ir.equal(y, 0), x / y, quotient), ir.where(overshot, rest + y, rest)
+
+
+@translates("floor_divide")
+def floor_divide(x: Value, y: Value) -> Value:
+    return _floored_division(x, y)[0]
+
+
+@translates("remainder")
+def remainder(x: Value, y: Value) -> Value:
+    return _floored_division(x, y)[1]
+
+
+@translates("remainder_grad")
+def remainder_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    return _gradients(x, out_grad, y, -out_grad * floor_divide(x, y))
+
+
+@translates("pow")
+def power(x: Value, *, y: float) -> Value:
+    """The usual exponents need only products and roots, which are many times faster."""
+    if not x.dtype.is_float:
+        require(y >= 0 and y % 1 == 0, f"integers cannot be raised to the power {y}")
+    elif y % 0.5 != 0 or abs(y) > MAX_MULTIPLIED_EXPONENT:
+        return ir.power(x, y)
+    if y < 0:
+        return 1 / power(x, y=-y)
+    if y < 2:
+        whole = x if y >= 1 else ir.full_like(x, 1)
+        return whole * ir.sqrt(x) if y % 1 else whole
+    root = power(x, y=y // 2)
+    return root * root * power(x, y=y % 2)
+
+
+@translates("pow_grad")
+def power_grad(x: Value, out_grad: Value, *, y: float) -> Value:
+    return out_grad * (y * power(x, y=y - 1)) if y else ir.full_like(x, 0)
+
+
+@translates("elementwise_pow")
+def elementwise_pow(x: Value, y: Value) -> Value:
+    match ir.known_elements(y):
+        case [int(exponent) | float(exponent)]:
+            return power(x, y=exponent).broadcast_to(ir.broadcast_shapes(x.shape, y.shape))
+    require(x.dtype.is_float, "the exponent of integers is known only at run time")
+    return ir.power(x, y)
+
+
+@translates("elementwise_pow_grad")
+def elementwise_pow_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    by_base = ir.where(ir.equal(y, 0), 0, y * elementwise_pow(x, y - 1))
+    by_exponent = ir.where(ir.equal(x, 0) & (y >= 0), 0, elementwise_pow(x, y) * ir.log(x))
+    return _gradients(x, out_grad * by_base, y, out_grad * by_exponent)

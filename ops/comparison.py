@@ -1,9 +1,11 @@
-"""Comparisons."""
+"""Comparisons, logic, and choosing by a condition."""
+
+import math
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Value
+from paddle_bridge.ir import DType, Value
 
-from .registry import translates
+from .registry import Outputs, translates
 
 
 @translates("equal")
@@ -16,3 +18,102 @@ def equal(x: Value, y: Value) -> Value:
 @translates("not_equal")
 def not_equal(x: Value, y: Value) -> Value:
     return ~equal(x, y)
+
+
+@translates("less_than")
+def less_than(x: Value, y: Value) -> Value:
+    return x < y
+
+
+@translates("less_equal")
+def less_equal(x: Value, y: Value) -> Value:
+    return x <= y
+
+
+@translates("greater_than")
+def greater_than(x: Value, y: Value) -> Value:
+    return x > y
+
+
+@translates("greater_equal")
+def greater_equal(x: Value, y: Value) -> Value:
+    return x >= y
+
+
+@translates("isnan")
+def isnan(x: Value) -> Value:
+    return ir.is_nan(x)
+
+
+@translates("isinf")
+def isinf(x: Value) -> Value:
+    return ~(isfinite(x) | isnan(x))
+
+
+@translates("isfinite")
+def isfinite(x: Value) -> Value:
+    return ir.absolute(x) < math.inf if x.dtype.is_float else ir.full(x.shape, True, DType.bool)
+
+
+@translates("logical_and")
+def logical_and(x: Value, y: Value) -> Value:
+    return x.astype(DType.bool) & y.astype(DType.bool)
+
+
+@translates("logical_or")
+def logical_or(x: Value, y: Value) -> Value:
+    return x.astype(DType.bool) | y.astype(DType.bool)
+
+
+@translates("logical_xor")
+def logical_xor(x: Value, y: Value) -> Value:
+    return x.astype(DType.bool) ^ y.astype(DType.bool)
+
+
+@translates("logical_not")
+def logical_not(x: Value) -> Value:
+    return ~x.astype(DType.bool)
+
+
+@translates("bitwise_and")
+def bitwise_and(x: Value, y: Value) -> Value:
+    return x & y
+
+
+@translates("bitwise_or")
+def bitwise_or(x: Value, y: Value) -> Value:
+    return x | y
+
+
+@translates("bitwise_xor")
+def bitwise_xor(x: Value, y: Value) -> Value:
+    return x ^ y
+
+
+@translates("bitwise_not")
+def bitwise_not(x: Value) -> Value:
+    return ~x
+
+
+@translates("where")
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return ir.where(condition, x, y)
+
+
+@translates("where_grad")
+def where_grad(condition: Value, x: Value, y: Value, out_grad: Value) -> Outputs:
+    return {
+        "x_grad": ir.sum_to(ir.where(condition, out_grad, 0), x.shape),
+        "y_grad": ir.sum_to(ir.where(condition, 0, out_grad), y.shape),
+    }
+
+
+@translates("masked_fill")
+def masked_fill(x: Value, mask: Value, value: Value) -> Value:
+    return ir.where(mask, value, x)
+
+
+@translates("masked_fill_grad")
+def masked_fill_grad(x: Value, mask: Value, value: Value, out_grad: Value) -> Outputs:
+    grads = where_grad(mask, value, x, out_grad)
+    return {"x_grad": grads["y_grad"], "value_grad": grads["x_grad"]}

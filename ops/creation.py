@@ -1,9 +1,12 @@
 """Ops that make a tensor, or copy one."""
 
-from paddle_bridge import ir
-from paddle_bridge.ir import DType, Shape, Value
+import math
+from typing import Any
 
-from .registry import Ints, scalar, translates
+from paddle_bridge import ir
+from paddle_bridge.ir import Dim, DType, Shape, Value, dims
+
+from .registry import Ints, Unsupported, require, scalar, translates
 
 
 @translates("full")
@@ -24,6 +27,82 @@ def full_like(x: Value, value: Value, *, dtype: DType | None) -> Value:
 @translates("full_with_tensor")
 def full_with_tensor(value: Value, *, shape: Shape, dtype: DType) -> Value:
     return scalar(value, dtype).broadcast_to(shape)
+
+
+@translates("full_batch_size_like")
+def full_batch_size_like(
+    input: Value,
+    *,
+    shape: Ints,
+    value: float,
+    dtype: DType,
+    input_dim_idx: int,
+    output_dim_idx: int,
+) -> Value:
+    return ir.full(ir.replaced(shape, output_dim_idx, input.shape[input_dim_idx]), value, dtype)
+
+
+@translates("eye")
+def eye(*, num_rows: Dim, num_columns: Dim, dtype: DType) -> Value:
+    shape = (num_rows, num_rows if num_columns == -1 else num_columns)
+    return ir.equal(ir.iota(shape, 0), ir.iota(shape, 1)).astype(dtype)
+
+
+def _known_number(name: str, operand: Value) -> Any:
+    """Also a size that has been cast to a float."""
+    known = ir.known_elements(operand)
+    if known is None and operand.node.op is ir.elementwise.CAST and operand.dtype.is_float:
+        [source] = operand.node.operands
+        known = ir.known_elements(source) if source.dtype.is_integer else None
+    if not known:
+        raise Unsupported(f"{name} is known only at run time")
+    number = known[0]
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+@translates("arange")
+def arange(start: Value, end: Value, step: Value, *, dtype: DType) -> Value:
+    first, stop, stride = map(_known_number, ("start", "end", "step"), (start, end, step))
+    require(not isinstance(stride, dims.Poly), "step depends on a size")
+    ir.expect(stride != 0, "step must not be 0")
+    if any(isinstance(number, float) for number in (first, stop, stride)):
+        fixed = not any(isinstance(number, dims.Poly) for number in (first, stop))
+        require(fixed and dtype.is_float, "fractions need fixed bounds and a float result")
+        count: Dim = math.ceil(dtype.round(dtype.round(stop - first) / stride))
+    else:
+        count = dims.ceil_div(stop - first if stride > 0 else first - stop, abs(stride))
+    positions = ir.iota([dims.maximum(count, 0)], 0)
+    exact = positions.astype(DType.float64) if dtype.is_float else positions
+    return ir.elementwise.cast(exact * stride + first, dtype)
+
+
+@translates("assign_value")
+def assign_value(
+    output: Value | None, *, shape: Ints, dtype: DType, values: tuple[float, ...]
+) -> Value:
+    constant = ir.constant(values, dtype, shape)
+    return assign_out(constant, output) if output else constant
+
+
+@translates("assign_out_")
+def assign_out(x: Value, output: Value) -> Value:
+    require(x.type == output.type, f"it may turn {output.type} into {x.type}")
+    return x
+
+
+@translates("increment")
+def increment(x: Value, *, value: float) -> Value:
+    return x + value
+
+
+@translates("numel")
+def numel(x: Value) -> Value:
+    return ir.full((), x.size, DType.int64)
+
+
+@translates("shape")
+def shape32(input: Value) -> Value:
+    return ir.from_dims(input.shape, DType.int32)
 
 
 @translates("shape64")

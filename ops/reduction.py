@@ -1,8 +1,13 @@
 """Reductions. An empty list of axes means all of them."""
 
+import math
+
+from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, dims
 
+from .arithmetic import power
 from .registry import Ints, translates
+from .unary import sign
 
 
 def reduced_axes(x: Value, axis: Ints, reduce_all: bool = False) -> Ints:
@@ -36,3 +41,126 @@ def mean(x: Value, *, axis: Ints, keepdim: bool) -> Value:
 def mean_grad(x: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
     axes = reduced_axes(x, axis, reduce_all)
     return spread(out_grad / dims.product(x.shape[a] for a in axes), x, axes)
+
+
+@translates("mean_all")
+def mean_all(x: Value) -> Value:
+    return x.mean()
+
+
+@translates("mean_all_grad")
+def mean_all_grad(x: Value, out_grad: Value) -> Value:
+    return mean_grad(x, out_grad, axis=(), reduce_all=True)
+
+
+def nonempty_axes(x: Value, axis: Ints) -> Ints:
+    """For reductions that make no sense of no elements."""
+    axes = reduced_axes(x, axis)
+    for a in axes:
+        ir.assume_nonnegative(x.shape[a] - 1, f"axis {a} of {x.type} is empty")
+    return axes
+
+
+@translates("max", "amax")
+def max_(x: Value, *, axis: Ints, keepdim: bool) -> Value:
+    return x.max(nonempty_axes(x, axis), keepdim)
+
+
+@translates("min", "amin")
+def min_(x: Value, *, axis: Ints, keepdim: bool) -> Value:
+    return x.min(nonempty_axes(x, axis), keepdim)
+
+
+@translates("max_grad", "min_grad", "amax_grad", "amin_grad")
+def max_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
+    """Equal extremes share the gradient."""
+    axes = reduced_axes(x, axis, reduce_all)
+    extreme = ir.equal(x, spread(out, x, axes)).astype(x.dtype)
+    return extreme * spread(out_grad, x, axes) / extreme.sum(axes, keepdims=True)
+
+
+@translates("prod")
+def prod(x: Value, *, axis: Ints, keepdim: bool, reduce_all: bool) -> Value:
+    return ir.reduce(x, "multiply", reduced_axes(x, axis, reduce_all), keepdim)
+
+
+@translates("prod_grad")
+def prod_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
+    """The product of the other elements, which dividing `out` cannot give at a zero."""
+    axes, zero = reduced_axes(x, axis, reduce_all), ir.equal(x, 0)
+    factors, zeros = ir.where(zero, 1, x), zero.astype(DType.int64)
+    others = ir.reduce(factors, "multiply", axes, keepdims=True) / factors
+    other_zeros = zeros.sum(axes, keepdims=True) > zeros
+    return spread(out_grad, x, axes) * ir.where(other_zeros, 0, others)
+
+
+@translates("any")
+def any_(x: Value, *, axis: Ints, keepdim: bool) -> Value:
+    return x.astype(DType.bool).max(reduced_axes(x, axis), keepdim)
+
+
+@translates("all")
+def all_(x: Value, *, axis: Ints, keepdim: bool) -> Value:
+    return x.astype(DType.bool).min(reduced_axes(x, axis), keepdim)
+
+
+@translates("logsumexp")
+def logsumexp(x: Value, *, axis: Ints, keepdim: bool, reduce_all: bool) -> Value:
+    axes = reduced_axes(x, axis, reduce_all)
+    largest = x.max(axes, keepdims=True)
+    shift = ir.where(ir.absolute(largest) < math.inf, largest, 0)
+    total = ir.exp(x - shift).sum(axes, keepdim)
+    return ir.log(total) + shift.reshape(total.shape)
+
+
+@translates("logsumexp_grad")
+def logsumexp_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
+    axes = reduced_axes(x, axis, reduce_all)
+    return spread(out_grad, x, axes) * ir.exp(x - spread(out, x, axes))
+
+
+@translates("squared_l2_norm")
+def squared_l2_norm(x: Value) -> Value:
+    return (x * x).sum().reshape([1])
+
+
+@translates("squared_l2_norm_grad")
+def squared_l2_norm_grad(x: Value, out_grad: Value) -> Value:
+    return x * (2 * out_grad.reshape(()))
+
+
+@translates("p_norm")
+def p_norm(x: Value, *, porder: float, axis: int, keepdim: bool, asvector: bool) -> Value:
+    axes, sizes = reduced_axes(x, (axis,), asvector), ir.absolute(x)
+    if porder == 0:
+        return ir.not_equal(x, 0).astype(x.dtype).sum(axes, keepdim)
+    if math.isinf(porder):
+        return (max_ if porder > 0 else min_)(sizes, axis=axes, keepdim=keepdim)
+    return power(power(sizes, y=porder).sum(axes, keepdim), y=1 / porder)
+
+
+@translates("p_norm_grad")
+def p_norm_grad(
+    x: Value, out: Value, out_grad: Value, *, porder: float, axis: int, asvector: bool
+) -> Value:
+    axes, sizes = reduced_axes(x, (axis,), asvector), ir.absolute(x)
+    if porder == 0:
+        return ir.full_like(x, 0)
+    if math.isinf(porder):  # as in Paddle, equal extremes each get the whole gradient
+        slope = ir.equal(sizes, spread(out, x, axes)).astype(x.dtype)
+    else:
+        slope = power(sizes / spread(out, x, axes), y=porder - 1)
+    return ir.where(ir.equal(x, 0), 0, spread(out_grad, x, axes) * sign(x) * slope)
+
+
+@translates("frobenius_norm")
+def frobenius_norm(x: Value, *, axis: Ints, keep_dim: bool, reduce_all: bool) -> Value:
+    return ir.sqrt((x * x).sum(reduced_axes(x, axis, reduce_all), keep_dim))
+
+
+@translates("frobenius_norm_grad")
+def frobenius_norm_grad(
+    x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool
+) -> Value:
+    factor = ir.where(ir.equal(out, 0), 0, out_grad / out)
+    return x * spread(factor, x, reduced_axes(x, axis, reduce_all))

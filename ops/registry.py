@@ -1,7 +1,8 @@
 """The translators, by Paddle's op names. docs/adding-an-op.md shows how to write one.
 
 A translator's positional parameters are the op's tensor operands. Its keyword-only parameters are
-attributes, or operands that must be known while compiling. All go by Paddle's own names.
+attributes, or operands that must be known while compiling. All go by Paddle's own names, with
+an underscore after one that is a keyword in Python.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from keyword import iskeyword
 from typing import Any, TypeAlias, TypeVar
 
 from paddle_bridge import ir
@@ -46,6 +48,7 @@ class Translator:
             require(
                 operand is None or name in self.parameters, f"the operand {name} is not supported"
             )
+        attrs = {f"{name}_" if iskeyword(name) else name: value for name, value in attrs.items()}
         arguments = {}
         for name, parameter in self.parameters.items():
             hint, operand = self._hints[name], operands.get(name)

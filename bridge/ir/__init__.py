@@ -14,7 +14,10 @@ from .elementwise import (
     erf,
     exp,
     floor,
+    fmod,
+    is_nan,
     log,
+    log1p,
     maximum,
     minimum,
     not_equal,
@@ -31,7 +34,7 @@ from .elementwise import (
 from .graph import Graph, Node, Type, Value
 from .known import from_dims, known_elements
 from .primitives import argsort, check, concat, first_position, gather, reduce, scatter_rows, sum_to
-from .sources import constant, full, full_like, iota, placeholder, random_key
+from .sources import constant, full, full_like, iota, placeholder, positions, random_key
 from .trace import InvalidGraph, Origin, assume_equal, assume_nonnegative, expect, tracing
 from .views import (
     along,

@@ -76,6 +76,7 @@ subtract = Arithmetic("subtract", _numbers)
 multiply = Arithmetic("multiply", _numbers)
 divide = Arithmetic("divide", _floats)
 floor_divide = Arithmetic("floor_divide", _integers)  # by zero: zero
+fmod = Arithmetic("fmod", _floats)  # exact, with the sign of the dividend
 power = Arithmetic("power", _floats)
 maximum = Arithmetic("maximum", _anything)  # NaN wins, here and in `minimum`
 minimum = Arithmetic("minimum", _anything)
@@ -127,4 +128,19 @@ def relu(x: Value) -> Value:
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
-    return minimum(maximum(x, low), high)
+    """NaN stays. For floats, this form is one instruction for each bound."""
+    if not x.dtype.is_float:
+        return minimum(maximum(x, low), high)
+    raised = where(x < low, low, x)
+    return where(raised > high, high, raised)
+
+
+def is_nan(x: Value) -> Value:
+    return not_equal(x, x)
+
+
+def log1p(x: Value) -> Value:
+    """Makes up for the digits of a small `x` that adding 1 rounds away."""
+    total = 1 + x
+    kept = total - 1
+    return where(equal(kept, 0), x, log(total) * where(equal(kept, x), 1, x / kept))

@@ -17,7 +17,7 @@ MAX_ELEMENTS = 64
 _MAX_DEPTH = 32
 
 # The ops that can also work on arrays of symbolic sizes.
-_MOVES = {"full", "reshape", "transpose", "broadcast", "reindex", "concat", "select"}
+_MOVES = {"full", "reshape", "transpose", "broadcast", "reindex", "concat", "select", "gather"}
 _DIM_ARITHMETIC = {
     "add": np.add,
     "subtract": np.subtract,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .. import ir  # for `known_elements`, which is defined in terms of these
 from . import dims, elementwise, sources, views
 from .dims import Dim, Shape
 from .dtypes import DType
@@ -130,6 +131,9 @@ def first_position(found: Value, axis: int) -> Value:
 
 def check(invalid: Value, culprits: Value, requirement: str) -> None:
     """Fails the run, before it overwrites anything, if any element is `invalid`."""
+    known = ir.known_elements(invalid)
+    if known is not None and not any(known):
+        return
     culprit = elementwise.where(invalid, culprits.astype(DType.int64), DType.int64.lowest).max()
     message = ": ".join([*(origin.op for origin in current_origins()), requirement])
     current_trace().checks.append(CHECK(invalid.max(), culprit, message=message))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from . import dims
 from .dims import Dim, Poly, Shape
 from .dtypes import DType
@@ -56,13 +58,19 @@ def constant(values: Sequence[float], dtype: DType, shape: Iterable[Dim] | None 
     sizes = (len(values),) if shape is None else tuple(shape)
     if len(values) <= 1 and len(values) == dims.product(sizes):
         return full(sizes, values[0] if values else 0, dtype)
-    return CONSTANT(values=tuple(map(dtype.round, values)), dtype=dtype, shape=sizes)
+    stored = np.asarray(values).astype(dtype.numpy).tolist()
+    return CONSTANT(values=tuple(stored), dtype=dtype, shape=sizes)
 
 
 def iota(shape: Iterable[Dim], axis: int) -> Value:
     """Each element's position along `axis`."""
     sizes = tuple(shape)
     return INDEX(expression=dims.indices(sizes)[axis], shape=sizes)
+
+
+def positions(shape: Shape) -> Value:
+    """Each element's position in row-major order."""
+    return INDEX(expression=dims.flatten_index(dims.indices(shape), shape), shape=shape)
 
 
 def uniform_value(x: Value) -> Dim | float | None:

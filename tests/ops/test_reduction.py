@@ -1,8 +1,11 @@
+from functools import partial
+
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 
 from support import optest
-from support.optest import Case, integers, normal
+from support.optest import Case, booleans, given, integers, normal, whole
 
 CASES = [
     Case("sum", paddle.sum, normal(3, 50)),
@@ -18,5 +21,42 @@ CASES = [
         reference=lambda x: np.mean(x, 0),
         grad=False,
     ),
+    Case("sum of nothing", lambda x: x.sum(0), normal(0, 3)),
+    Case("sum of a scalar", paddle.sum, normal()),
+    Case("mean_all", paddle._C_ops.mean_all, normal(3, 5)),
+    Case("max with ties", lambda x: x.max(1), whole(4, 20)),
+    Case("max of a scalar", paddle.max, normal()),
+    Case("min", lambda x: x.min([0, 2], keepdim=True), whole(3, 4, 5)),
+    Case("min of large integers", paddle.min, integers(2**60, 2**60 + 99, 40)),
+    Case("amax", lambda x: x.amax(1), whole(4, 20)),
+    Case("amin", paddle.amin, whole(4, 20)),
+    Case("prod", lambda x: x.prod(1), normal(4, 6)),
+    Case("prod of integers", paddle.prod, integers(1000, 1400, 6)),
+    Case(
+        "prod with zeros",
+        lambda x: x.prod(1),
+        given([[1, 2, 3], [4, 0, 5], [0, 6, 0]]),
+        reference=lambda x: x.prod(1),
+    ),
+    Case("any", lambda x: x.any(1), booleans(20, 2)),
+    Case("all", lambda x: x.all(0, keepdim=True), booleans(2, 20)),
+    Case("all of nothing", paddle.all, booleans(0)),
+    Case("logsumexp", lambda x: x.logsumexp([0, 2]), normal(3, 4, 5)),
+    Case(
+        "logsumexp of extremes",
+        lambda x: x.logsumexp(1),
+        given([[1000, 1000], [-np.inf, -np.inf], [np.inf, 0]]),
+        reference=lambda x: np.logaddexp(*x.T),
+        grad=False,
+    ),
+    Case("squared_l2_norm", paddle._C_ops.squared_l2_norm, normal(30, 7)),
+    *(
+        Case(f"p_norm {p}", partial(paddle.linalg.vector_norm, p=p, axis=1), whole(4, 9))
+        for p in (1, 2, 3, np.inf, -np.inf)
+    ),
+    Case("p_norm 0", partial(paddle.linalg.vector_norm, p=0, axis=1), whole(4, 9), grad=False),
+    Case("p_norm of everything", paddle.linalg.vector_norm, normal(4, 9)),
+    Case("p_norm of zeros", F.normalize, given([[0, 0], [3, 4]])),
+    Case("frobenius_norm", partial(paddle.norm, p="fro", axis=[1, 2]), normal(3, 4, 5)),
 ]
 test_op = optest.table(CASES)

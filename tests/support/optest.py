@@ -34,6 +34,15 @@ def integers(low, high, *shape, dtype="int64"):
     return Input(lambda rng: np.asarray(rng.integers(low, high, shape)).astype(dtype))
 
 
+def whole(*shape):
+    """Floats from -3 to 3 that tie with each other, and sit on the kinks of activations."""
+    return integers(-3, 4, *shape, dtype="float32")
+
+
+def booleans(*shape):
+    return integers(0, 2, *shape, dtype="bool")
+
+
 def given(values, dtype="float32"):
     return Input(lambda rng: np.array(values, dtype))
 

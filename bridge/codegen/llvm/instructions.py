@@ -15,6 +15,7 @@ _BINARY = {
     "subtract": ("fsub", "sub", "sub"),
     "multiply": ("fmul", "mul", "mul"),
     "divide": ("fdiv", "sdiv", "udiv"),
+    "fmod": ("frem", "", ""),
     "bit_and": ("", "and", "and"),
     "bit_or": ("", "or", "or"),
     "bit_xor": ("", "xor", "xor"),

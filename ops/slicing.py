@@ -1,0 +1,135 @@
+"""Reading and writing evenly spaced parts of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from paddle_bridge import ir
+from paddle_bridge.ir import Dim, DType, Shape, Value, dims
+
+from .registry import Ints, translates
+
+FAR = 1 << 30  # Paddle writes an open end as a bound at least this large
+
+
+class Span(NamedTuple):
+    """Positions along one axis, all of which exist."""
+
+    start: Dim
+    length: Dim
+    step: int = 1
+
+
+def take(x: Value, spans: Mapping[int, Span]) -> Value:
+    for axis, span in spans.items():
+        x = ir.slice_axis(x, axis, *span)
+    return x
+
+
+def place(part: Value, spans: Mapping[int, Span], shape: Shape) -> Value:
+    """The adjoint of `take`: `part` amid zeros. As a view, it costs no pass of its own."""
+    part = ir.with_shape(part, _part_shape(spans, shape))
+    index, inside = list(dims.indices(shape)), []
+    for axis, (start, length, step) in spans.items():
+        distance = index[axis] - start if step > 0 else start - index[axis]
+        index[axis] = distance // abs(step)
+        inside += [distance, length - 1 - index[axis], -(distance % abs(step))]
+    return ir.reindex(part, shape, index, inside)
+
+
+def _part_shape(spans: Mapping[int, Span], shape: Shape) -> Shape:
+    return tuple(spans[axis].length if axis in spans else n for axis, n in enumerate(shape))
+
+
+def _from_front(bound: Dim, size: Dim) -> Dim:
+    """The sign of a symbolic bound is a guess, which a guard checks."""
+    negative = dims.estimate(bound) < 0
+    ir.assume_nonnegative(-1 - bound if negative else bound, "")
+    return bound + size if negative else bound
+
+
+def _clamped(bound: Dim, size: Dim, low: int, narrow: bool) -> Dim:
+    """A bound as Python treats it, between `low` and `size + low`.
+
+    Where the outcome is all but certain it is assumed, which keeps the result's size simple:
+    `x[:1]` must have size 1 rather than `min(1, n)`, or it would not broadcast.
+    """
+    high = size + low
+    if isinstance(size, dims.Poly) and isinstance(bound, int):
+        if abs(bound) >= FAR:
+            ir.assume_nonnegative(min(abs(bound), 1 << 62) - 1 - size, "")
+            return high if bound > 0 else low
+        if narrow or abs(bound) <= 2:
+            position = _from_front(bound, size)
+            ir.assume_nonnegative(position - low if bound < 0 else high - position, "")
+            return position
+    position = _from_front(bound, size)
+    if dims.estimate(bound) < 0:
+        return dims.maximum(position, low)
+    return dims.minimum(position, high)
+
+
+def _span(size: Dim, start: Dim, end: Dim, step: int) -> Span:
+    ir.expect(step != 0, "a step must not be 0")
+    first, stop = (_clamped(b, size, -(step < 0), end - start in (1, -1)) for b in (start, end))
+    distance = stop - first if step > 0 else first - stop
+    return Span(first, dims.ceil_div(dims.maximum(distance, 0), abs(step)), step)
+
+
+def _single(size: Dim, index: Dim) -> Span:
+    position = _from_front(index, size)
+    for margin in (position, size - 1 - position):
+        ir.assume_nonnegative(margin, f"the index {index} is out of range for a size of {size}")
+    return Span(position, 1)
+
+
+class _Selection:
+    """`x[...]`. Axes that are `dropped` were indexed by a number rather than by a range."""
+
+    def __init__(
+        self, x: Value, axes: Ints, starts: Shape, ends: Shape, steps: Ints = (), dropped: Ints = ()
+    ) -> None:
+        steps, dropped = steps or (1,) * len(axes), x.axes(dropped)
+        ir.expect(len(axes) == len(starts) == len(ends) == len(steps), "each axis needs its bounds")
+        self.whole = x.shape
+        self.spans = {
+            a: _single(x.shape[a], start) if a in dropped else _span(x.shape[a], start, end, step)
+            for a, start, end, step in zip(map(x.axis, axes), starts, ends, steps, strict=True)
+        }
+        self.part = _part_shape(self.spans, x.shape)
+        self.shape = tuple(n for axis, n in enumerate(self.part) if axis not in dropped)
+
+    def read(self, x: Value) -> Value:
+        return take(x, self.spans).reshape(self.shape)
+
+    def amid_zeros(self, part: Value) -> Value:
+        return place(ir.with_shape(part, self.shape).reshape(self.part), self.spans, self.whole)
+
+    def write(self, x: Value, values: Value) -> Value:
+        selected = self.amid_zeros(ir.full(self.shape, True, DType.bool))
+        return ir.where(selected, self.amid_zeros(values), x)
+
+
+@translates("slice")
+def slice_(input: Value, *, axes: Ints, starts: Shape, ends: Shape, decrease_axis: Ints) -> Value:
+    return _Selection(input, axes, starts, ends, dropped=decrease_axis).read(input)
+
+
+@translates("slice_grad")
+def slice_grad(
+    input: Value, out_grad: Value, *, axes: Ints, starts: Shape, ends: Shape, decrease_axis: Ints
+) -> Value:
+    return _Selection(input, axes, starts, ends, dropped=decrease_axis).amid_zeros(out_grad)
+
+
+@translates("strided_slice")
+def strided_slice(x: Value, *, axes: Ints, starts: Shape, ends: Shape, strides: Ints) -> Value:
+    return _Selection(x, axes, starts, ends, strides).read(x)
+
+
+@translates("strided_slice_grad")
+def strided_slice_grad(
+    x: Value, out_grad: Value, *, axes: Ints, starts: Shape, ends: Shape, strides: Ints
+) -> Value:
+    return _Selection(x, axes, starts, ends, strides).amid_zeros(out_grad)

@@ -1,0 +1,55 @@
+from functools import partial
+
+import paddle
+import paddle.nn.functional as F
+
+from support import optest
+from support.optest import Case, given, integers, normal
+
+X = normal(6, 5, 4)
+REPEATED = given([1, -1, 1, 3], "int64")
+
+
+def embedding(ids, table, padding_idx=-1):
+    """`F.embedding` refuses a table whose first size is open."""
+    return paddle._C_ops.embedding(ids, table, padding_idx, False)
+
+
+CASES = [
+    Case("embedding", embedding, integers(0, 9, 4, 7), normal(9, 20)),
+    Case(
+        "embedding with padding",
+        partial(embedding, padding_idx=2),
+        integers(0, 4, 20, dtype="int32"),
+        normal(4, 3),
+    ),
+    Case("embedding of nothing", embedding, integers(0, 9, 0), normal(9, 3)),
+    Case("one_hot", lambda x: F.one_hot(x, 5), integers(0, 5, 3, 4)),
+    Case("gather", paddle.gather, X, REPEATED),
+    Case("gather columns", partial(paddle.gather, axis=1), X, integers(0, 5, 7, 1, dtype="int32")),
+    Case(
+        "gather by a scalar",
+        partial(paddle.gather, axis=1),
+        X,
+        integers(0, 5),
+        reference=lambda x, i: x[:, i],
+    ),
+    Case("gather integers", paddle.gather, integers(2**60, 2**61, 6), REPEATED),
+    Case("index_select", partial(paddle.index_select, axis=-1), X, REPEATED),
+    Case("index_add", lambda x, i, y: x.index_add(i, 1, y), X, REPEATED, normal(6, 4, 4)),
+    Case("scatter", paddle.scatter, X, given([4, -1, 0], "int64"), normal(3, 5, 4)),
+    Case("scatter sums", partial(paddle.scatter, overwrite=False), X, REPEATED, normal(4, 5, 4)),
+    Case("gather_nd", paddle.gather_nd, X, integers(-5, 5, 3, 7, 2)),
+    Case("gather_nd of elements", paddle.gather_nd, X, integers(0, 4, 9, 3)),
+    Case("scatter_nd_add", paddle.scatter_nd_add, X, integers(0, 3, 9, 2), normal(9, 4)),
+    Case("take_along_axis", partial(paddle.take_along_axis, axis=1), X, integers(0, 5, 6, 7, 4)),
+    Case(
+        "take_along_axis of a corner",
+        partial(paddle.take_along_axis, axis=2, broadcast=False),
+        X,
+        integers(-4, 4, 2, 1, 6),
+        dynamic=False,
+    ),
+    Case("index_sample", paddle.index_sample, normal(4, 5), integers(0, 5, 4, 7)),
+]
+test_op = optest.table(CASES)
