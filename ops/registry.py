@@ -32,8 +32,10 @@ def require(condition: object, reason: str) -> None:
 
 
 class Translator:
-    def __init__(self, function: Callable[..., Any], mistyped: Collection[str]) -> None:
-        self.function, self.mistyped = function, mistyped
+    def __init__(
+        self, function: Callable[..., Any], mistyped: Collection[str], private: Collection[str]
+    ) -> None:
+        self.function, self.mistyped, self.private = function, {*mistyped, *private}, private
         self.parameters = inspect.signature(function).parameters
 
     @cached_property
@@ -88,13 +90,19 @@ def _as_attribute(name: str, operand: Value | list[Value], hint: Any) -> Any:
 TRANSLATORS: dict[str, Translator] = {}
 
 
-def translates(*ops: str, mistyped: Collection[str] = ()) -> Callable[[Function], Function]:
-    """`mistyped` lists outputs that Paddle's kernel fills with another type than it declares."""
+def translates(
+    *ops: str, mistyped: Collection[str] = (), private: Collection[str] = ()
+) -> Callable[[Function], Function]:
+    """`mistyped` lists outputs that Paddle's kernel fills with another type than it declares.
+
+    `private` lists outputs whose contents differ from Paddle's. The op and the readers of such an
+    output are offloaded together or not at all.
+    """
 
     def register(function: Function) -> Function:
         for op in ops:
             assert op not in TRANSLATORS, f"{op} has two translators"
-            TRANSLATORS[op] = Translator(function, mistyped)
+            TRANSLATORS[op] = Translator(function, mistyped, private)
         return function
 
     return register

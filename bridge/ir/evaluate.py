@@ -15,6 +15,7 @@ from .dims import Dim, Shape, Symbol
 from .elementwise import Arithmetic
 from .fused_op import FusedOp
 from .graph import Graph, Node, Value
+from .opaque import OpaqueOp
 from .primitives import identity_of
 
 Array: TypeAlias = NDArray[Any]
@@ -79,8 +80,12 @@ def _run(
             arrays.update(zip((node.outputs[name] for name in used), results, strict=True))
         else:
             operands = [None if value is None else arrays[value] for value in node.inputs]
-            result = apply(node, operands, sizes)
-            arrays[node.out] = np.asarray(result).astype(node.out.dtype.numpy, copy=False)
+            if isinstance(node.op, OpaqueOp):
+                named = node.op.definition(*operands, **node.attrs)
+            else:
+                named = {"out": apply(node, operands, sizes)}
+            for name, value in node.outputs.items():
+                arrays[value] = np.asarray(named[name]).astype(value.dtype.numpy, copy=False)
         for value in node.operands:
             unread[value] -= 1
             if not unread[value]:
