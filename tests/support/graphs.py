@@ -1,5 +1,8 @@
 """Runs IR graphs through the engine, against the NumPy evaluator."""
 
+import ctypes
+import mmap
+
 import numpy as np
 
 from paddle_bridge import ir
@@ -51,9 +54,22 @@ def kernels_of(compiled):
     return [kernel for kernel, _ in compiled.kernels]
 
 
-def outputs_and_inputs(run, arrays):
+def fenced(array, at_start=False):
+    """A copy that touches a forbidden page, so that reading or writing past that end crashes."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), "uint8")
+    for fence in (0, pages - 1):
+        address = ctypes.c_void_p(memory.ctypes.data + fence * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE if at_start else memory.size - mmap.PAGESIZE - array.nbytes
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def outputs_and_inputs(run, arrays, at_start=False):
     """The inputs are compared too: only those that the graph updates may change."""
-    copies = [np.array(array, order="C") for array in arrays]
+    copies = [fenced(np.asarray(array), at_start) for array in arrays]
     outputs = run(copies)
     assert outputs is not None, "the plan refused its inputs"
     return [*outputs, *copies]
@@ -61,9 +77,10 @@ def outputs_and_inputs(run, arrays):
 
 def check_compiled(compiled, graph, arrays, tolerance=TOLERANCE):
     expected = outputs_and_inputs(lambda inputs: evaluate(graph, inputs), arrays)
-    actual = outputs_and_inputs(compiled.run, arrays)
-    for i, pair in enumerate(zip(actual, expected, strict=True)):
-        assert_close(*pair, tolerance, f"result {i} of {kernels_of(compiled)}")
+    for at_start in (False, True):
+        actual = outputs_and_inputs(compiled.run, arrays, at_start)
+        for i, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_close(*pair, tolerance, f"result {i} of {kernels_of(compiled)}")
 
 
 def check_graph(graph, arrays, tolerance=TOLERANCE):
