@@ -9,12 +9,15 @@ from collections.abc import Mapping, Sequence
 from .. import flags, ir
 from ..backends.backend import OPTIONAL_PASSES
 from ..backends.devices import backend_for
+from ..backends.library import Library
 from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
 from ..errors import BridgeError, report_fault
 from ..ir import Graph, dims
+from ..ir.opaque import OpaqueOp
 from ..runtime.segment import InputSpec, Segment
 from ..runtime.threads import thread_count
 from .partition import partition
+from .private import separated
 from .records import Block, Cluster, OpRecord, Role, Variable
 from .startup import users_thread_count
 from .translate import Declined, Translation, build_graph, constants_of
@@ -33,9 +36,9 @@ def offload(block: Block, entry_point: str) -> list[Segment]:
     summary.fallbacks = _fallbacks(dict.fromkeys(compute, "the bridge failed on this program"))
     PROGRAMS.append(summary)
 
-    planner = _Planner(block.records, settings)
-    order, graphs = planner.plan()
     backend = backend_for(settings, summary.threads)
+    planner = _Planner(block.records, settings)
+    order, graphs = planner.plan(backend.library)
     segments = {
         cluster: Segment(
             functools.partial(build_graph, cluster, planner.constants),
@@ -75,19 +78,31 @@ class _Planner:
         self.declined: dict[OpRecord, str] = {}
         self._learnt: dict[Variable, InputSpec] = {}
 
-    def plan(self) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
+    def plan(self, library: Library) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
         self._try_every_op()
         while True:
             offloaded = {r for r in self.records if r.role is Role.COMPUTE} - set(self.declined)
+            if reasons := separated(self.records, offloaded):
+                self.declined.update(reasons)
+                continue
             order = partition(self.records, offloaded)
             clusters = [item for item in order if isinstance(item, Cluster)]
             if scraps := [op for c in clusters if self._is_scrap(c) for op in c.ops]:
                 self.declined.update(dict.fromkeys(scraps, "too little work between fallbacks"))
                 continue
             try:
-                return order, {c: build_graph(c, self.constants, self.specs(c)) for c in clusters}
-            except Declined as declined:  # it needed something that is now outside its cluster
+                return order, {cluster: self._graph(cluster, library) for cluster in clusters}
+            except Declined as declined:  # it needs a kernel, or something outside its cluster
                 self._decline(declined.record, declined.reason)
+
+    def _graph(self, cluster: Cluster, library: Library) -> Graph:
+        graph = build_graph(cluster, self.constants, self.specs(cluster))
+        for node in graph.nodes:
+            if isinstance(node.op, OpaqueOp) and library.request(node) is None:
+                record = next(r for r in cluster.ops if r.origin in node.origins)
+                dtype = node.operands[0].dtype
+                raise Declined(record, f"this device has no kernel for a {dtype} {node.op}")
+        return graph
 
     def specs(self, cluster: Cluster) -> list[InputSpec]:
         specs = (self._learnt.get(v, v.spec) for v in cluster.inputs + cluster.state)

@@ -134,7 +134,8 @@ class PirBlock:
             record.outputs = {"out": results[0]}
         else:
             self._read_opaque(record, op, operands, results)
-        if op.name() in _HIDDEN_ALIASES or self._overwrites_a_source(op):
+        coalesced = op.name() == "pd_op.coalesce_tensor" and not op.result(1).use_empty()
+        if op.name() in _HIDDEN_ALIASES or coalesced or self._overwrites_a_source(op):
             self._shares_memory = record.name
 
     def _read_opaque(
