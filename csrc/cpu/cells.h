@@ -1,0 +1,41 @@
+// The elementwise part of one step of a recurrent network, for one sequence.
+// bridge/ir/recurrence.py defines the arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace bridge {
+
+struct CellStep {
+  const float* projected;  // the input's share of each gate
+  const float* recurrent;  // the hidden state's
+  const float* hidden;
+  const float* memory;
+  float* new_hidden;
+  float* new_memory;
+  float* saved;
+};
+
+struct CellStepBack {
+  const float* saved;
+  const float* hidden;  // the states before the step
+  const float* memory;
+  const float* dout;
+  const float* dthrough_gates;  // the new hidden state's gradient through the next step's gates
+  float* dhidden;               // the rest of it. Each of these two becomes the old state's.
+  float* dmemory;
+  float* dprojected;
+  float* drecurrent;  // only where it differs from dprojected
+};
+
+struct Cell {
+  int64_t gates, saved;  // for each unit
+  bool has_memory, has_drecurrent;
+  void (*forward)(CellStep, int64_t units);
+  void (*backward)(CellStepBack, int64_t units);
+};
+
+const Cell& cell_named(const std::string& name);
+
+}  // namespace bridge
