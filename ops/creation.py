@@ -48,6 +48,13 @@ def eye(*, num_rows: Dim, num_columns: Dim, dtype: DType) -> Value:
     return ir.equal(ir.iota(shape, 0), ir.iota(shape, 1)).astype(dtype)
 
 
+@translates("sequence_mask")
+def sequence_mask(x: Value, *, max_len: Dim, out_dtype: DType) -> Value:
+    require(dims.estimate(max_len) >= 0, "the data decides its length")
+    ir.assume_nonnegative(max_len, "")
+    return (ir.iota([max_len], 0).astype(x.dtype) < ir.unsqueeze(x, -1)).astype(out_dtype)
+
+
 def _known_number(name: str, operand: Value) -> Any:
     """Also a size that has been cast to a float."""
     known = ir.known_elements(operand)

@@ -6,6 +6,14 @@ from paddle_bridge.ir import Value
 from .registry import Outputs, require, scalar, translates
 
 
+def _averaged(old: Value, new: Value, decay: float) -> Value:
+    return decay * old + (1 - decay) * new
+
+
+def _norm(x: Value) -> Value:
+    return ir.sqrt((x * x).sum())
+
+
 @translates("sgd")
 def sgd(param: Value, learning_rate: Value, grad: Value) -> Value:
     return param - scalar(learning_rate, param.dtype) * grad
@@ -76,3 +84,121 @@ def adam(
         "beta1_pow_out": beta1_pow,
         "beta2_pow_out": beta2_pow,
     }
+
+
+@translates("rmsprop", mistyped=["mean_grad_out"])
+def rmsprop(
+    param: Value,
+    mean_square: Value,
+    grad: Value,
+    moment: Value,
+    learning_rate: Value,
+    mean_grad: Value | None,
+    *,
+    epsilon: float,
+    decay: float,
+    momentum: float,
+    centered: bool,
+) -> Outputs:
+    mean_square = variance = _averaged(mean_square, grad * grad, decay)
+    if centered and mean_grad:
+        mean_grad = _averaged(mean_grad, grad, decay)
+        variance = mean_square - mean_grad * mean_grad
+    step = scalar(learning_rate, param.dtype) * grad / ir.sqrt(variance + epsilon)
+    moment = momentum * moment + step
+    return {
+        "param_out": param - moment,
+        "moment_out": moment,
+        "mean_square_out": mean_square,
+        "mean_grad_out": mean_grad,
+    }
+
+
+@translates("adagrad")
+def adagrad(
+    param: Value, grad: Value, moment: Value, learning_rate: Value, *, epsilon: float
+) -> Outputs:
+    moment = moment + grad * grad
+    step = scalar(learning_rate, param.dtype) * grad / (ir.sqrt(moment) + epsilon)
+    return {"param_out": param - step, "moment_out": moment}
+
+
+@translates("adadelta")
+def adadelta(
+    param: Value,
+    grad: Value,
+    avg_squared_grad: Value,
+    avg_squared_update: Value,
+    learning_rate: Value,
+    *,
+    rho: float,
+    epsilon: float,
+) -> Outputs:
+    avg_squared_grad = _averaged(avg_squared_grad, grad * grad, rho)
+    update = ir.sqrt(avg_squared_update + epsilon) / ir.sqrt(avg_squared_grad + epsilon) * grad
+    return {
+        "param_out": param - scalar(learning_rate, param.dtype) * update,
+        "moment_out": avg_squared_grad,
+        "inf_norm_out": _averaged(avg_squared_update, update * update, rho),
+    }
+
+
+@translates("adamax")
+def adamax(
+    param: Value,
+    grad: Value,
+    learning_rate: Value,
+    moment: Value,
+    inf_norm: Value,
+    beta1_pow: Value,
+    *,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+) -> Outputs:
+    moment = _averaged(moment, grad, beta1)
+    inf_norm = ir.maximum(ir.absolute(grad), beta2 * inf_norm + epsilon)
+    rate = scalar(learning_rate, param.dtype) / (1 - scalar(beta1_pow, param.dtype))
+    return {
+        "param_out": param - rate * (moment / inf_norm),
+        "moment_out": moment,
+        "inf_norm_out": inf_norm,
+    }
+
+
+@translates("lamb")
+def lamb(
+    param: Value,
+    grad: Value,
+    learning_rate: Value,
+    moment1: Value,
+    moment2: Value,
+    beta1_pow: Value,
+    beta2_pow: Value,
+    *,
+    weight_decay: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    always_adapt: bool = False,
+) -> Outputs:
+    rate, b1_pow, b2_pow = (scalar(v, param.dtype) for v in (learning_rate, beta1_pow, beta2_pow))
+    moment1, moment2 = _averaged(moment1, grad, beta1), _averaged(moment2, grad * grad, beta2)
+    direction = moment1 / (1 - b1_pow) / (ir.sqrt(moment2 / (1 - b2_pow)) + epsilon)
+    direction += weight_decay * param
+    if weight_decay > 0 or always_adapt:
+        size, length = _norm(param), _norm(direction)
+        rate *= ir.where((size > 0) & (length > 0), size / length, 1)
+    return {
+        "param_out": param - rate * direction,
+        "moment1_out": moment1,
+        "moment2_out": moment2,
+        "beta1_pow_out": beta1_pow * beta1,
+        "beta2_pow_out": beta2_pow * beta2,
+    }
+
+
+@translates("clip_by_norm")
+def clip_by_norm(x: Value, *, max_norm: float) -> Value:
+    norm = _norm(x)
+    return x * ir.where(norm <= max_norm, 1, max_norm / norm)

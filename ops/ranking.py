@@ -3,15 +3,59 @@
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Value
 
+from .indexing import add_along_axis
+from .reduction import nonempty_axes
 from .registry import Outputs, translates
+
+
+def _at_least_1d(x: Value) -> Value:
+    return x.reshape(x.shape or (1,))
 
 
 @translates("topk")
 def topk(x: Value, *, k: Dim, axis: int, largest: bool) -> Outputs:
-    rows = ir.move_axis(x, axis, -1)
+    rows = ir.move_axis(_at_least_1d(x), axis, -1)
     indices = ir.argsort(rows, k, descending=largest)
-    out = ir.gather(rows, indices, -1)
-    return {"out": ir.move_axis(out, -1, axis), "indices": ir.move_axis(indices, -1, axis)}
+    results = {"out": ir.gather(rows, indices, -1), "indices": indices}
+    return {
+        name: ir.move_axis(result, -1, axis) if x.rank else result.reshape(())
+        for name, result in results.items()
+    }
+
+
+@translates("argsort")
+def argsort(x: Value, *, axis: int, descending: bool) -> Outputs:
+    rows = _at_least_1d(x)
+    return topk(x, k=rows.shape[rows.axis(axis)], axis=axis, largest=descending)
+
+
+@translates("topk_grad", "argsort_grad")
+def topk_grad(x: Value, indices: Value, out_grad: Value, k: Value | None, *, axis: int) -> Value:
+    return add_along_axis(x.shape, indices, out_grad, x.axis(axis)) if x.rank else out_grad
+
+
+def _first_extreme(
+    x: Value, combine: str, axis: int, keepdims: bool, flatten: bool, dtype: DType | None
+) -> Value:
+    """As in Paddle, NaN is passed over."""
+    rows = x.reshape([x.size]) if flatten or not x.rank else x
+    [axis] = nonempty_axes(rows, (0 if flatten else axis,))
+    numbers = ir.where(ir.is_nan(rows), ir.primitives.identity_of(combine, x.dtype), rows)
+    found = ir.equal(numbers, ir.reduce(numbers, combine, axis, keepdims=True))
+    position = ir.first_position(found, axis).astype(dtype or DType.int64)
+    if rows is not x:
+        return position.reshape((1,) * x.rank * keepdims)
+    return position if keepdims else position.reshape(x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@translates("argmax")
+def argmax(x: Value, *, axis: int, keepdims: bool, flatten: bool, dtype: DType | None) -> Value:
+    return _first_extreme(x, "maximum", axis, keepdims, flatten, dtype)
+
+
+@translates("argmin")
+def argmin(x: Value, *, axis: int, keepdims: bool, flatten: bool, dtype: DType | None) -> Value:
+    return _first_extreme(x, "minimum", axis, keepdims, flatten, dtype)
 
 
 @translates("accuracy", mistyped=["correct", "total"])

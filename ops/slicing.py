@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Ints, translates
+from .registry import Ints, Outputs, require, translates
 
 FAR = 1 << 30  # Paddle writes an open end as a bound at least this large
 
@@ -108,7 +108,12 @@ class _Selection:
 
     def write(self, x: Value, values: Value) -> Value:
         selected = self.amid_zeros(ir.full(self.shape, True, DType.bool))
-        return ir.where(selected, self.amid_zeros(values), x)
+        spread = values.reshape(self.aligned(values)).broadcast_to(self.shape)
+        return ir.where(selected, self.amid_zeros(spread), x)
+
+    def aligned(self, values: Value) -> Shape:
+        """The shape of values to write, less the leading axes of size 1 that they may have."""
+        return values.shape[max(0, values.rank - len(self.shape)) :]
 
 
 @translates("slice")
@@ -133,3 +138,58 @@ def strided_slice_grad(
     x: Value, out_grad: Value, *, axes: Ints, starts: Shape, ends: Shape, strides: Ints
 ) -> Value:
     return _Selection(x, axes, starts, ends, strides).amid_zeros(out_grad)
+
+
+@translates("set_value_with_tensor")
+def set_value_with_tensor(
+    x: Value,
+    values: Value,
+    *,
+    starts: Shape,
+    ends: Shape,
+    steps: Ints,
+    axes: Ints,
+    decrease_axes: Ints,
+    none_axes: Ints,
+) -> Value:
+    require(not none_axes or values.size == 1, "None in an index is not supported")
+    return _Selection(x, axes, starts, ends, steps, decrease_axes).write(x, values)
+
+
+@translates("set_value_with_tensor_grad")
+def set_value_with_tensor_grad(
+    values: Value,
+    out_grad: Value,
+    *,
+    starts: Shape,
+    ends: Shape,
+    steps: Ints,
+    axes: Ints,
+    decrease_axes: Ints,
+    none_axes: Ints,
+) -> Outputs:
+    require(not none_axes or values.size == 1, "None in an index is not supported")
+    selection = _Selection(out_grad, axes, starts, ends, steps, decrease_axes)
+    written = ir.sum_to(selection.read(out_grad), selection.aligned(values))
+    return {
+        "x_grad": selection.write(out_grad, ir.full((), 0, out_grad.dtype)),
+        "values_grad": written.reshape(values.shape),
+    }
+
+
+@translates("set_value")
+def set_value(
+    x: Value,
+    *,
+    starts: Shape,
+    ends: Shape,
+    steps: Ints,
+    axes: Ints,
+    decrease_axes: Ints,
+    none_axes: Ints,
+    shape: Ints,
+    values: tuple[float, ...],
+) -> Value:
+    require(not none_axes or len(values) == 1, "None in an index is not supported")
+    selection = _Selection(x, axes, starts, ends, steps, decrease_axes)
+    return selection.write(x, ir.constant(values, x.dtype, shape))

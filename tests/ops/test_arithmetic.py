@@ -1,8 +1,10 @@
 import numpy as np
 import paddle
+import pytest
 
 from support import optest
 from support.optest import Case, given, integers, normal, uniform, whole
+from support.programs import Program, bridged
 
 LARGE = integers(-(2**61), 2**61, 5, 4)
 DIVISORS = given([7, -7, 1, -(2**40)], "int64")
@@ -50,3 +52,11 @@ CASES = [
     Case("elementwise_pow of zeros", paddle.pow, given([0, 0, 0, 2]), given([0, 1, 2, 0])),
 ]
 test_op = optest.table(CASES)
+
+
+def test_an_integer_divisor_of_zero_is_an_error():
+    session = Program(paddle.floor_divide, {"x": np.arange(3), "y": np.arange(1, 4)}).start()
+    with bridged():
+        session.run()
+        with pytest.raises(ValueError, match="floor_divide: an integer divisor must not be zero"):
+            session.run(y=np.arange(3))

@@ -28,6 +28,7 @@ CASES = [
     Case("full_with_tensor", lambda x: paddle.full([batch(x), 2], 1.5), X),
     Case("full_batch_size_like", like_batch, X),
     Case("eye", lambda x: paddle.eye(batch(x), 4), X),
+    Case("sequence_mask", lambda x: paddle.nn.functional.sequence_mask(x, 6), integers(0, 9, 3, 4)),
     Case("arange", lambda x: paddle.arange(batch(x)), X),
     Case("arange downwards", lambda x: paddle.arange(batch(x), -3, -2, "int32"), X),
     Case("arange of nothing", lambda x: paddle.arange(7, batch(x)), X),

@@ -1,10 +1,13 @@
 from functools import partial
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
+import pytest
 
 from support import optest
 from support.optest import Case, given, integers, normal
+from support.programs import Program, bridged
 
 X = normal(6, 5, 4)
 REPEATED = given([1, -1, 1, 3], "int64")
@@ -53,3 +56,30 @@ CASES = [
     Case("index_sample", paddle.index_sample, normal(4, 5), integers(0, 5, 4, 7)),
 ]
 test_op = optest.table(CASES)
+
+# Each indexes an axis of size 4 of a square, by a vector of four.
+INDEXERS = {
+    "embedding": lambda x, i: embedding(i, x),
+    "one_hot": lambda x, i: F.one_hot(i, 4),
+    "gather": paddle.gather,
+    "index_select": paddle.index_select,
+    "index_add": lambda x, i: x.index_add(i, 0, x),
+    "scatter": lambda x, i: paddle.scatter(x, i, x),
+    "gather_nd": lambda x, i: x.gather_nd(i.reshape([2, 2])),
+    "scatter_nd_add": lambda x, i: x.scatter_nd_add(i.unsqueeze(1), x),
+    "take_along_axis": lambda x, i: x.take_along_axis(i.unsqueeze(1), 1),
+    "index_sample": lambda x, i: x.index_sample(i.unsqueeze(1)),
+    "nll_loss": F.nll_loss,
+}
+
+
+@pytest.mark.parametrize("op", INDEXERS)
+def test_an_index_out_of_range_is_an_error_that_names_the_op(op):
+    feed = {"x": np.eye(4, dtype="float32"), "i": np.arange(4)}
+    session = Program(INDEXERS[op], feed).start()
+    with bridged():
+        [before] = session.run()
+        for stray in (4, -5, 2**40, -(2**62)):
+            with pytest.raises(ValueError, match=rf"{op}: an index must be in .*, but got {stray}"):
+                session.run(i=np.int64([0, stray, 2, 3]))
+        np.testing.assert_array_equal(session.run()[0], before)

@@ -1,7 +1,7 @@
 import numpy as np
 import paddle
 import pytest
-from paddle import optimizer, regularizer
+from paddle import nn, optimizer, regularizer
 
 from support.graphs import assert_close, check_graph
 from support.programs import Program, bridged, recorded_calls
@@ -15,6 +15,15 @@ OPTIMIZERS = {
     "adam": lambda: optimizer.Adam(0.1),
     "adam amsgrad with decay": lambda: optimizer.Adam(0.1, weight_decay=0.1, amsgrad=True),
     "adamw": lambda: optimizer.AdamW(optimizer.lr.CosineAnnealingDecay(0.1, 5), weight_decay=0.1),
+    "rmsprop": lambda: optimizer.RMSProp(0.01),
+    "rmsprop centered with momentum": lambda: optimizer.RMSProp(0.01, momentum=0.9, centered=True),
+    "adagrad": lambda: optimizer.Adagrad(0.1, initial_accumulator_value=0.1),
+    "adadelta": lambda: optimizer.Adadelta(0.5),
+    "adamax": lambda: optimizer.Adamax(0.1),
+    "lamb": lambda: optimizer.Lamb(0.1),
+    "lamb without decay": lambda: optimizer.Lamb(0.1, 0.0),
+    "sgd clipped by norm": lambda: optimizer.SGD(0.1, grad_clip=nn.ClipGradByNorm(1)),
+    "sgd clipped by global norm": lambda: optimizer.SGD(0.1, grad_clip=nn.ClipGradByGlobalNorm(2)),
 }
 
 

@@ -1,11 +1,34 @@
+import numpy as np
 import paddle
 
 from support import optest
-from support.optest import Case, integers, normal
+from support.optest import Case, given, integers, normal, whole
+
+WITH_NAN = given([[1, np.nan, 3, np.nan], [np.inf, 0, np.inf, -np.inf], [np.nan, 1, 2, 0]])
 
 CASES = [
-    Case("topk", lambda x: paddle.topk(x, 3), normal(4, 10), grad=False),
-    Case("topk smallest", lambda x: paddle.topk(x, 2, 0, False), normal(4, 10), grad=False),
+    Case("topk", lambda x: paddle.topk(x, 3), normal(4, 10)),
+    Case("topk smallest", lambda x: paddle.topk(x, 2, 0, False), normal(4, 10)),
+    Case(
+        "topk takes the first of equals",
+        lambda x: paddle.topk(x, 3)[1],
+        whole(4, 10),
+        reference=lambda x: np.argsort(-x, kind="stable")[:, :3],
+        grad=False,
+    ),
+    Case("topk of a scalar", lambda x: paddle.topk(x, 1), normal()),
+    Case("argsort", lambda x: paddle.sort(x, 1), normal(3, 9, 2)),
+    Case("argsort stable", lambda x: x.argsort(0, True, True), whole(30, 2), grad=False),
+    Case("argsort of NaN", lambda x: x.argsort(stable=True), WITH_NAN, grad=False),
+    Case("argmax with ties", lambda x: x.argmax(-1), whole(4, 40), grad=False),
+    Case(
+        "argmax of everything",
+        lambda x: [x.argmax(), x.argmax(keepdim=True)],
+        integers(0, 99, 4, 5),
+    ),
+    Case("argmax of a scalar", paddle.argmax, integers(0, 9)),
+    Case("argmax of NaN", lambda x: x.argmax(1), WITH_NAN, grad=False),
+    Case("argmin", lambda x: x.argmin(0, True, "int32"), whole(9, 20), grad=False),
     Case("accuracy", paddle.static.accuracy, normal(50, 4), integers(0, 4, 50, 1), grad=False),
     Case(
         "accuracy top two",

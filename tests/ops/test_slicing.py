@@ -1,7 +1,14 @@
-import paddle
+from unittest import mock
 
+import numpy as np
+import paddle
+import pytest
+from paddle.static import setitem
+
+from paddle_bridge.runtime.segment import Segment
 from support import optest
 from support.optest import Case, normal
+from support.programs import Program, bridged
 
 X = normal(6, 5, 4)
 
@@ -14,5 +21,47 @@ CASES = [
     Case("slice by a size", lambda x: x[paddle.shape(x)[0] // 2 :], X),
     Case("strided_slice", lambda x: x[1::2, ::3], X),
     Case("strided_slice backwards", lambda x: x[::-1, 3:0:-2, -2::-1], X),
+    Case("set_value", lambda x: setitem(x + 1, np.s_[1:, ::2], 7.0), X, grad=False),
+    Case("set_value_with_tensor", lambda x, y: setitem(x + 1, np.s_[-2, 1:4], y), X, normal(4)),
+    Case(
+        "set_value_with_tensor backwards",
+        lambda x, y: setitem(x + 1, np.s_[:, ::-2], y),
+        X,
+        normal(6, 3, 1),
+    ),
 ]
 test_op = optest.table(CASES)
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_any_bounds_on_an_open_size_select_what_python_does(step):
+    bounds = [None, -9, -4, -1, 0, 2, 3, 9]
+    slices = [slice(start, stop, step) for start in bounds for stop in bounds]
+    session = Program(lambda x: [x[s] for s in slices], {"x": np.arange(5)}, dynamic=True).start()
+    with bridged():
+        for size in (12, 9, 5, 4, 1):
+            x = np.arange(size)
+            assert [list(y) for y in session.run(x=x)] == [list(x[s]) for s in slices]
+
+
+def test_sizes_that_are_read_from_a_shape_stay_symbolic():
+    def build(x):
+        batch = paddle.shape(x)[0]
+        rows = x.reshape([batch * 2, -1]) + paddle.full([batch + batch, 1], 1.0)
+        return rows[:100] - rows[:1] + paddle.arange(batch * 2).unsqueeze(1).cast("float32")[:100]
+
+    session = Program(build, {"x": np.ones((1, 6), "float32")}, dynamic=True).start()
+    with bridged(), mock.patch.object(Segment, "run_new_variant") as recompile:
+        for size in (3, 2, 70):
+            x = np.arange(size * 6, dtype="float32").reshape(size, 6)
+            expected = x.reshape(-1, 3) + np.arange(size * 2)[:, None] - x[:1, :3]
+            np.testing.assert_array_equal(session.run(x=x)[0], expected[:100])
+    recompile.assert_not_called()
+
+
+def test_a_number_beyond_the_axis_is_an_error():
+    session = Program(lambda x: x[3], {"x": np.arange(5)}, dynamic=True).start()
+    with bridged():
+        assert session.run() == [3]
+        with pytest.raises(ValueError, match="slice: the index 3 is out of range for a size of 3"):
+            session.run(x=np.arange(3))
