@@ -6,32 +6,41 @@ import abc
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..codegen.kernel import LoopKernel
-from ..ir import Graph, Node, Origin
+from ..ir import Graph, Node, Origin, fused
 from ..ir.evaluate import Array
 from ..ir.verify import verify
+from ..ir.weights import has_weights
+from ..passes.constants import fold_constants
 from ..passes.decompose import decompose
 from ..passes.epilogues import EPILOGUES
+from ..passes.layers import LAYERS
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
 from .library import Call, Library
 from .lowering import lower
-from .plan import native_plan
+from .plan import Plan, make_plan
 from .schedule import schedule
 
 # Passes that only make a graph faster, by the names under which they can be skipped.
 OPTIONAL_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": simplify,
+    "constants": fold_constants,
+    "layers": LAYERS,
     "epilogues": EPILOGUES,
 }
+
+
+Kernels: TypeAlias = Sequence[tuple[str, Sequence[Origin]]]  # for each step
 
 
 @dataclass(frozen=True)
 class Compiled:
     executable: Any
-    kernels: Sequence[tuple[str, Sequence[Origin]]]  # for each step
+    kernels: Kernels
+    plan: Plan
 
     def run(self, inputs: Sequence[Array]) -> list[Array] | None:
         """The outputs, or None if it was not compiled for these inputs. Updates are in place."""
@@ -57,6 +66,10 @@ class Backend(abc.ABC):
         def run(name: str, graph: Graph) -> Graph:
             return graph if name in skip else OPTIONAL_PASSES[name](graph)
 
+        if has_weights(graph):  # a convolution absorbs batch norm even if a loop is to run it
+            graph = decompose(graph, keep=lambda node: node.op is fused.conv or has_kernel(node))
+            for name in ("simplify", "constants", "layers", "constants"):
+                graph = run(name, graph)
         graph = run("simplify", decompose(graph, keep=has_kernel))
         graph = decompose(run("epilogues", graph), keep=has_kernel)
         verify(graph)
@@ -67,6 +80,12 @@ class Backend(abc.ABC):
         lowered = lower(graph, Library(BUILTIN, self.library))
         ordered = schedule(lowered)
         calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
-        plan = native_plan(self.native, graph, lowered, ordered, calls)
         kernels = [(c.kernel, sorted(c.origins, key=lambda o: o.position)) for c in calls]
-        return Compiled(self.native.Executable(plan, self.device), kernels)
+        return self.load(make_plan(graph, lowered, ordered, calls), kernels)
+
+    def load(self, plan: Plan, kernels: Kernels) -> Compiled:
+        executable = self.native.Executable(plan.to_native(self.native), self.device)
+        return Compiled(executable, kernels, plan)
+
+    def shrink(self) -> None:  # noqa: B027
+        """Frees the working memory of recent runs, if there is much of it."""

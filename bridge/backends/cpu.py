@@ -6,17 +6,21 @@ from ..codegen.llvm.jit import Target, jit_for
 from ..codegen.llvm.nest import render
 from ..codegen.memory import Strided
 from .backend import Backend
-from .library import Call
+from .depthwise import DEPTHWISE
+from .library import Call, Library
 from .onednn import ONEDNN
 
 
 class CpuBackend(Backend):
-    library = ONEDNN
+    library = Library(DEPTHWISE, ONEDNN)
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self.native = native.load_executor()
         self.device = self.native.CpuDevice(threads)
         self.jit = jit_for(target or Target.host())
+
+    def shrink(self) -> None:
+        self.device.shrink()
 
     def compile_loop(self, kernel: LoopKernel) -> Call:
         text, buffers, parameters, tasks, work = render(kernel, self.jit.target.lanes)

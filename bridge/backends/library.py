@@ -30,8 +30,8 @@ class Operand:
     accepts: Callable[[Strided], bool] = Strided.is_nested
 
 
-def dense(value: Value) -> Operand:
-    return Operand(value, row_major, Strided.is_dense)
+def dense(value: Value, order: Order = row_major) -> Operand:
+    return Operand(value, order, lambda place: place.is_dense(order(value.rank)))
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,11 @@ Support: TypeAlias = Callable[[Node], Request | None]
 
 
 class Library:
+    """Of its `parts`, the first that has a kernel for a node serves it."""
+
     def __init__(self, *parts: Library) -> None:
-        self._support: dict[Op, Support] = {op: s for p in parts for op, s in p._support.items()}
+        self._parts = parts
+        self._support: dict[Op, Support] = {}
 
     def supports(self, *ops: Op) -> Callable[[Support], Support]:
         """Decorates a function that asks for a kernel, or answers None to have `op` decomposed."""
@@ -67,7 +70,9 @@ class Library:
         return register
 
     def request(self, node: Node) -> Request | None:
-        request = self._support[node.op](node) if node.op in self._support else None
+        if node.op not in self._support:
+            return next(filter(None, (part.request(node) for part in self._parts)), None)
+        request = self._support[node.op](node)
         if (
             request
             and not request.accepts_empty

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..codegen.memory import Buffer, Strided
-from ..ir import Dim, Graph, Value, dims
+from ..ir import Dim, Graph, dims
 from ..ir.dims import Atom
 from ..ir.dims import Call as DimCall
 from .library import Call
@@ -69,9 +71,42 @@ class _DimProgram:
         return self.instructions.setdefault((op, a, b), len(self.instructions))
 
 
-def native_plan(
-    native: ModuleType, graph: Graph, lowered: Lowered, schedule: Schedule, calls: Sequence[Call]
-) -> Any:
+class Plan(NamedTuple):
+    """Plain data that can be kept on disk. Each entry has the arguments of its C++ counterpart."""
+
+    dims: Sequence[tuple[str, int, int]]
+    nonnegative: Sequence[int]
+    inputs: Sequence[tuple[str, Sequence[int]]]
+    outputs: Sequence[tuple[str, Sequence[int]]]
+    updated: Sequence[int]
+    constants: Sequence[bytes]
+    buffers: Sequence[tuple[Any, ...]]
+    steps: Sequence[tuple[Any, ...]]
+
+    def to_native(self, native: ModuleType) -> Any:
+        def operand(name: str, buffer: int, dtype: str, *layout: Any) -> Any:
+            return native.Operand(name, buffer, getattr(native.DType, dtype), *layout)
+
+        plan = native.Plan()
+        plan.dims = [
+            native.DimInstruction(getattr(native.DimOp, op), a, b) for op, a, b in self.dims
+        ]
+        plan.nonnegative, plan.updated = self.nonnegative, self.updated
+        plan.inputs, plan.outputs = (
+            [native.TensorType(getattr(native.DType, dtype), shape) for dtype, shape in types]
+            for types in (self.inputs, self.outputs)
+        )
+        plan.buffers = [native.Buffer(getattr(native.Home, h), *rest) for h, *rest in self.buffers]
+        plan.steps = [
+            native.Step(kernel, [operand(*x) for x in operands], *rest)
+            for kernel, operands, *rest in self.steps
+        ]
+        for value in self.constants:
+            plan.add_constant(np.frombuffer(value, np.uint8))
+        return plan
+
+
+def make_plan(graph: Graph, lowered: Lowered, schedule: Schedule, calls: Sequence[Call]) -> Plan:
     """`calls` are the schedule's steps, with each loop kernel compiled."""
     program = _DimProgram(graph)
     lives: dict[Buffer, list[int]] = {}
@@ -80,36 +115,29 @@ def native_plan(
             lives.setdefault(schedule.aliases.get(buffer, buffer), [time, time])[1] = time
     numbers = {buffer: number for number, buffer in enumerate(lives)}
 
-    def dtype(of: Value | Buffer) -> Any:
-        return getattr(native.DType, of.dtype.name)
-
-    def operand(name: str, place: Strided) -> Any:
+    def operand(name: str, place: Strided) -> tuple[Any, ...]:
         number = numbers[schedule.aliases.get(place.buffer, place.buffer)]
         layout = program.id(place.offset), program.ids(place.shape), program.ids(place.strides)
-        return native.Operand(name, number, dtype(place.buffer), *layout)
+        return name, number, place.buffer.dtype.name, *layout
 
-    plan = native.Plan()
-    plan.inputs = [native.TensorType(dtype(v), program.ids(v.shape)) for v in graph.inputs]
-    plan.outputs = [native.TensorType(dtype(v), program.ids(v.shape)) for v in graph.outputs]
-    plan.updated = list(graph.updates)
-    plan.constants = lowered.constants
-    plan.nonnegative = program.nonnegative + program.ids(lowered.guards)
-    plan.buffers = [
-        native.Buffer(
-            getattr(native.Home, b.home), b.position, program.id(b.size * b.dtype.itemsize), *life
-        )
-        for b, life in lives.items()
-    ]
-    plan.steps = [
-        native.Step(
-            call.kernel,
-            [operand(*item) for item in (*call.inputs.items(), *call.outputs.items())],
-            {name: program.ids(sizes) for name, sizes in call.dims.items()},
-            dict(call.settings),
-        )
-        for call in calls
-    ]
-    plan.dims = [
-        native.DimInstruction(getattr(native.DimOp, op), a, b) for op, a, b in program.instructions
-    ]
-    return plan
+    return Plan(
+        nonnegative=program.nonnegative + program.ids(lowered.guards),
+        inputs=[(value.dtype.name, program.ids(value.shape)) for value in graph.inputs],
+        outputs=[(value.dtype.name, program.ids(value.shape)) for value in graph.outputs],
+        updated=list(graph.updates),
+        constants=lowered.constants,
+        buffers=[
+            (b.home, b.position, program.id(b.size * b.dtype.itemsize), *life)
+            for b, life in lives.items()
+        ],
+        steps=[
+            (
+                call.kernel,
+                [operand(*item) for item in (*call.inputs.items(), *call.outputs.items())],
+                {name: program.ids(sizes) for name, sizes in call.dims.items()},
+                dict(call.settings),
+            )
+            for call in calls
+        ],
+        dims=list(program.instructions),  # last, as the rest adds to them
+    )

@@ -13,7 +13,7 @@ def _relu(producer: Pattern) -> Pattern:
     return P.select(P.less(0, x), x, 0)
 
 
-def _vector_along(spread: Value, axis: int) -> Value | None:
+def vector_along(spread: Value, axis: int) -> Value | None:
     """The vector that `spread` repeats along every axis but this one."""
     source = spread.node.operands[0] if spread.node.op is views.BROADCAST else spread
     length = spread.shape[axis]
@@ -22,19 +22,19 @@ def _vector_along(spread: Value, axis: int) -> Value | None:
 
 @EPILOGUES.rule(P.add(_MATMUL, P.spread))
 def fold_bias_into_matmul(a: Value, b: Value, spread: Value) -> Value | None:
-    bias = _vector_along(spread, -1)
+    bias = vector_along(spread, -1)
     return bias and fused.linear(a, b, bias)
 
 
 @EPILOGUES.rule(P.add(P.reshape(_MATMUL).single_use(), P.spread))
 def fold_bias_through_reshape(a: Value, b: Value, spread: Value) -> Value | None:
-    bias = _vector_along(spread, -1) if spread.shape[-1:] == b.shape[-1:] else None
+    bias = vector_along(spread, -1) if spread.shape[-1:] == b.shape[-1:] else None
     return bias and fused.linear(a, b, bias).reshape(spread.shape)
 
 
 @EPILOGUES.rule(P.add(P.conv(P.a, P.b, None).single_use().named("producer"), P.spread))
 def fold_bias_into_conv(a: Value, b: Value, producer: Value, spread: Value) -> Value | None:
-    bias = None if producer.node.attrs["activation"] else _vector_along(spread, 1)
+    bias = None if producer.node.attrs["activation"] else vector_along(spread, 1)
     return bias and fused.conv(a, b, bias, **producer.node.attrs)
 
 

@@ -7,7 +7,9 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..backends.backend import Backend, Compiled
+from .. import flags
+from ..backends.backend import Backend, Compiled, Kernels
+from ..backends.plan import Plan
 from ..errors import report_fault
 from ..ir import DType, Graph, Origin
 from ..ir.evaluate import Array, evaluate
@@ -23,6 +25,9 @@ class InputSpec(NamedTuple):
     dtype: DType
     shape: Sizes
     contents: Sizes | None = None  # of an input that itself holds sizes
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{[-1 if size is None else size for size in self.shape]}"
 
     def exactly(self, array: Array) -> InputSpec:
         contents = None if self.contents is None else tuple(map(int, array.flat))
@@ -43,6 +48,19 @@ class InputSpec(NamedTuple):
         )
 
 
+Build: TypeAlias = Callable[[Sequence[InputSpec]], Graph]
+
+
+class SavedSegment(NamedTuple):
+    """A segment without its device. It can be pickled if `build` can."""
+
+    build: Build
+    inputs: Sequence[InputSpec]
+    skip: Collection[str]
+    plan: Plan
+    kernels: Kernels
+
+
 class Segment:
     """One plan normally serves all sizes, and running it involves no Python.
 
@@ -52,25 +70,50 @@ class Segment:
 
     def __init__(
         self,
-        build: Callable[[Sequence[InputSpec]], Graph],
+        build: Build,
         inputs: Sequence[InputSpec],
         graph: Graph,
         backend: Backend,
         skip: Collection[str] = (),
     ) -> None:
         """`graph` is `build(inputs)`. `build` raises ValueError for inputs that make no sense."""
+        self._start(build, inputs, backend, skip, backend.compile(graph, skip))
+
+    @classmethod
+    def restored(cls, saved: SavedSegment, backend: Backend) -> Segment:
+        build, inputs, skip, plan, kernels = saved
+        segment = cls.__new__(cls)
+        segment._start(build, inputs, backend, skip, backend.load(plan, kernels))
+        return segment
+
+    def saved(self) -> SavedSegment:
+        first = self.variants[-1]
+        return SavedSegment(self._build, self._inputs, self._skip, first.plan, first.kernels)
+
+    def shrink(self) -> None:
+        self._backend.shrink()
+
+    def _start(
+        self,
+        build: Build,
+        inputs: Sequence[InputSpec],
+        backend: Backend,
+        skip: Collection[str],
+        first: Compiled,
+    ) -> None:
         self._build, self._inputs, self._backend, self._skip = build, inputs, backend, skip
         self._lock = threading.Lock()
-        self.random_keys = len(graph.inputs) - len(inputs)
+        self.random_keys = len(first.plan.inputs) - len(inputs)
         self.variants: list[Compiled] = []
         self.faulty = False  # it still runs, but in NumPy
+        backend.native.set_cache_bytes(flags.current().cache_mb << 20)
         this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
         self.dispatcher = backend.native.Dispatcher(lambda arrays: this.run_new_variant(arrays))
-        self._add(backend.compile(graph, skip))
+        self._add(first)
 
     def run_new_variant(self, arrays: Sequence[Array]) -> list[Array]:
         pairs = list(zip(self._inputs, arrays, strict=False))
-        exact = self._build([spec.exactly(array) for spec, array in pairs])
+        exact = self._build_for([spec.exactly(array) for spec, array in pairs])
         widened = [spec.widened_to(array) for spec, array in pairs]
         skip: set[str | Origin] = set(self._skip)
         general = widened != list(self._inputs)
@@ -92,6 +135,20 @@ class Segment:
                     self._give_up(RuntimeError("a plan refused the sizes that it was made for"))
             general = False
         return evaluate(exact, arrays)
+
+    def _build_for(self, actual: Sequence[InputSpec]) -> Graph:
+        """An op's complaint can be obscure where the cause is an input's type or rank."""
+        if len(actual) < len(self._inputs):
+            raise ValueError("an input holds no data")
+        try:
+            return self._build(actual)
+        except ValueError as error:
+            for wanted, got in zip(self._inputs, actual, strict=True):
+                if wanted.dtype is not got.dtype or len(wanted.shape) != len(got.shape):
+                    wrong = "rank" if wanted.dtype is got.dtype else "type"
+                    problem = f"an input has the wrong {wrong}: expected {wanted}, got {got}"
+                    raise ValueError(f"{problem} ({error})") from error
+            raise
 
     def _avoid(self, variant: Compiled, error: Any, skip: set[str | Origin]) -> None:
         step, reason = error.args

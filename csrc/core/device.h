@@ -17,6 +17,9 @@ class Device {
   // Finds an arena and runs the instance. Inputs and outputs are in host memory.
   virtual void run(Instance& instance, const std::vector<void*>& inputs,
                    const std::vector<void*>& outputs, double* seconds) = 0;
+
+  // Instances have been destroyed: frees what libraries still keep of them.
+  virtual void trim() {}
 };
 
 }  // namespace bridge

@@ -1,11 +1,10 @@
 #include "core/executable.h"
 
-#include <algorithm>
+#include "core/instance_cache.h"
+#include "core/lock.h"
 
 namespace bridge {
 namespace {
-
-constexpr size_t kIdleInstances = 16;
 
 std::atomic<int64_t> total_runs = 0;
 
@@ -14,6 +13,11 @@ std::atomic<int64_t> total_runs = 0;
 Executable::Executable(Plan plan, std::shared_ptr<Device> device)
     : plan_(std::move(plan)), device_(std::move(device)) {
   statistics_.seconds.resize(plan_.steps.size());
+}
+
+Executable::~Executable() {
+  InstanceCache::shared().drop_all_of(plan_);
+  device_->trim();
 }
 
 bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) {
@@ -37,18 +41,9 @@ bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput
 }
 
 std::unique_ptr<Instance> Executable::check_out(DimValues dims) {
-  {
-    std::lock_guard lock(mutex_);
-    const auto found = std::find_if(idle_.begin(), idle_.end(),
-                                    [&](const auto& idle) { return idle->dims() == dims; });
-    if (found != idle_.end()) {
-      std::unique_ptr<Instance> instance = std::move(*found);
-      idle_.erase(found);
-      return instance;
-    }
-  }
+  if (auto idle = InstanceCache::shared().take(plan_, dims)) return idle;
   auto instance = std::make_unique<Instance>(plan_, std::move(dims));
-  std::lock_guard lock(mutex_);
+  const auto lock = lock_shared_state();
   ++statistics_.sizes_bound;
   statistics_.arena_bytes = instance->arena_bytes();
   statistics_.implementations = instance->implementations();
@@ -56,15 +51,14 @@ std::unique_ptr<Instance> Executable::check_out(DimValues dims) {
 }
 
 void Executable::check_in(std::unique_ptr<Instance> instance, const std::vector<double>& seconds) {
-  std::lock_guard lock(mutex_);
-  idle_.push_front(std::move(instance));
-  if (idle_.size() > kIdleInstances) idle_.pop_back();
+  if (InstanceCache::shared().keep(std::move(instance))) device_->trim();
+  const auto lock = lock_shared_state();
   ++statistics_.runs;
   for (size_t i = 0; i < seconds.size(); ++i) statistics_.seconds[i] += seconds[i];
 }
 
 Executable::Statistics Executable::statistics() const {
-  std::lock_guard lock(mutex_);
+  const auto lock = lock_shared_state();
   return statistics_;
 }
 

@@ -1,10 +1,8 @@
-// A plan on a device, with its instances for recent sizes. Any number of threads may run it.
+// A plan on a device. Any number of threads may run it.
 #pragma once
 
 #include <atomic>
-#include <list>
 #include <memory>
-#include <mutex>
 
 #include "core/device.h"
 
@@ -21,6 +19,7 @@ class Executable {
   };
 
   Executable(Plan plan, std::shared_ptr<Device> device);
+  ~Executable();
 
   // False when the plan was not made for these inputs. Throws KernelUnavailable.
   bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
@@ -36,10 +35,6 @@ class Executable {
   const Plan plan_;
   const std::shared_ptr<Device> device_;
   std::atomic<bool> timed_ = false;
-
-  mutable std::mutex mutex_;
-  // Most recently used first. A running instance is not here, so eviction cannot reach it.
-  std::list<std::unique_ptr<Instance>> idle_;
   Statistics statistics_;
 };
 

@@ -7,7 +7,7 @@
 namespace bridge {
 
 Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::move(dims)) {
-  for (const std::string& bytes : plan.constants) {
+  for (const Constant& bytes : plan.constants) {
     constants.push_back(const_cast<char*>(bytes.data()));
   }
   std::vector<Lifetime> lifetimes;
@@ -18,12 +18,13 @@ Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::m
   for (const Step& step : plan.steps) {
     std::unique_ptr<Kernel> kernel;
     try {
-      kernel = make_kernel(step, dims_);
+      kernel = make_kernel(plan, step, dims_);
     } catch (const std::bad_alloc&) {
       throw;
     } catch (const std::exception& error) {
       throw KernelUnavailable(steps_.size(), error.what());
     }
+    retained_bytes_ += kernel->retained_bytes();
     lifetimes.push_back({kernel->scratch_bytes(), steps_.size(), steps_.size()});
     steps_.push_back({std::move(kernel), 0, std::vector<void*>(step.operands.size())});
   }

@@ -21,6 +21,8 @@ class Instance {
   const Plan& plan() const { return plan_; }
   const DimValues& dims() const { return dims_; }
   size_t arena_bytes() const { return arena_bytes_; }
+  // An estimate of what it takes to keep, without the arena.
+  size_t retained_bytes() const { return retained_bytes_; }
   std::vector<std::string> implementations() const;
 
   // Adds each step's duration to `seconds`, if given.
@@ -46,6 +48,7 @@ class Instance {
   std::vector<BoundStep> steps_;
   std::vector<size_t> buffer_offsets_;
   size_t arena_bytes_;
+  size_t retained_bytes_ = 1 << 20;  // its tables, and whatever its device keeps
 };
 
 }  // namespace bridge

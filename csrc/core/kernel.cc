@@ -13,9 +13,14 @@ std::map<std::string, KernelFactory>& factories() {
 std::optional<Layout> KernelSpec::optional_operand(const std::string& name) const {
   for (size_t slot = 0; slot < step_.operands.size(); ++slot) {
     const Operand& operand = step_.operands[slot];
-    if (operand.name == name) {
-      return Layout{slot, operand.dtype, dims_[operand.shape], dims_[operand.strides]};
+    if (operand.name != name) continue;
+    Layout layout{slot, operand.dtype, dims_[operand.shape], dims_[operand.strides]};
+    if (const Buffer& buffer = plan_.buffers[operand.buffer];
+        buffer.home == Buffer::Home::kConstant) {
+      layout.constant =
+          plan_.constants[buffer.index].data() + dims_[operand.offset] * size_of(operand.dtype);
     }
+    return layout;
   }
   return std::nullopt;
 }
@@ -24,10 +29,10 @@ void register_kernel(const std::string& name, KernelFactory factory) {
   factories().emplace(name, factory);
 }
 
-std::unique_ptr<Kernel> make_kernel(const Step& step, const DimValues& dims) {
+std::unique_ptr<Kernel> make_kernel(const Plan& plan, const Step& step, const DimValues& dims) {
   const auto found = factories().find(step.kernel);
   if (found == factories().end()) throw std::logic_error("no kernel is named " + step.kernel);
-  return found->second(KernelSpec(step, dims));
+  return found->second(KernelSpec(plan, step, dims));
 }
 
 }  // namespace bridge

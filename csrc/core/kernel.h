@@ -14,12 +14,14 @@ struct Layout {
   DType dtype;
   Dims shape;
   Dims strides;
+  const void* constant = nullptr;  // its elements in host memory, if they never change
 };
 
 // A step with every dim evaluated.
 class KernelSpec {
  public:
-  KernelSpec(const Step& step, const DimValues& dims) : step_(step), dims_(dims) {}
+  KernelSpec(const Plan& plan, const Step& step, const DimValues& dims)
+      : plan_(plan), step_(step), dims_(dims) {}
 
   std::optional<Layout> optional_operand(const std::string& name) const;
   Layout operand(const std::string& name) const { return optional_operand(name).value(); }
@@ -31,7 +33,13 @@ class KernelSpec {
     return std::get<T>(step_.settings.at(name));
   }
 
+  template <typename T>
+  T setting_or(const std::string& name, T otherwise) const {
+    return step_.settings.count(name) ? setting<T>(name) : otherwise;
+  }
+
  private:
+  const Plan& plan_;
   const Step& step_;
   const DimValues& dims_;
 };
@@ -42,6 +50,8 @@ class Kernel {
   virtual ~Kernel() = default;
   virtual void run(void* const* operands, std::byte* scratch) = 0;
   virtual size_t scratch_bytes() const { return 0; }
+  // An estimate of the code and tables that it keeps for its sizes.
+  virtual size_t retained_bytes() const { return 0; }
   // The library's name for the code that it chose, if it has one.
   virtual std::string implementation() const { return {}; }
 };
@@ -49,7 +59,7 @@ class Kernel {
 using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelSpec&);
 
 void register_kernel(const std::string& name, KernelFactory factory);
-std::unique_ptr<Kernel> make_kernel(const Step& step, const DimValues& dims);
+std::unique_ptr<Kernel> make_kernel(const Plan& plan, const Step& step, const DimValues& dims);
 
 // `const Registered<Foo> foo("foo");` at namespace scope lets steps name the kernel.
 template <typename K>

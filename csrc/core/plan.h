@@ -2,8 +2,10 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -54,13 +56,18 @@ struct Step {
   std::map<std::string, Setting> settings;
 };
 
+// Bytes that never change, such as a served model's weights. Their owner lends them.
+struct Constant : std::string_view {
+  std::shared_ptr<const void> owner;
+};
+
 struct Plan {
   std::vector<DimInstruction> dims;
   std::vector<DimId> nonnegative;  // what the compiler assumed of the sizes
   std::vector<TensorType> inputs;
   std::vector<TensorType> outputs;
   std::vector<size_t> updated;  // the inputs that a run overwrites
-  std::vector<std::string> constants;
+  std::vector<Constant> constants;
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
 };

@@ -3,6 +3,9 @@
 #include <omp.h>
 #include <pmmintrin.h>
 
+#include "core/budget.h"
+#include "onednn/primitive.h"
+
 namespace bridge {
 namespace {
 
@@ -37,10 +40,16 @@ void CpuDevice::enter(const std::function<void()>& work) {
 void CpuDevice::run(Instance& instance, const std::vector<void*>& inputs,
                     const std::vector<void*>& outputs, double* seconds) {
   const DenormalsAsZero mode;
-  std::unique_ptr<Arena> arena = arenas_->take(instance.arena_bytes());
+  std::unique_ptr<Arena> arena = arenas_->take(instance.arena_bytes(), Budget::for_arenas());
+  const size_t in_use = arena->bytes();
   instance.run(inputs, outputs, arena->data(), seconds);
   arenas_->give_back(std::move(arena));
+  arenas_->shrink_to(in_use + std::max(in_use, Budget::for_arenas()));
 }
+
+void CpuDevice::trim() { onednn::trim_cache(); }
+
+void CpuDevice::shrink() { arenas_->shrink_to(Budget::for_arenas()); }
 
 int CpuDevice::team_size() {
   int size = 0;

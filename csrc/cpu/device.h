@@ -12,7 +12,10 @@ class CpuDevice : public Device {
   void enter(const std::function<void()>& work) override;
   void run(Instance& instance, const std::vector<void*>& inputs, const std::vector<void*>& outputs,
            double* seconds) override;
+  void trim() override;
 
+  // Frees the working memory of the latest runs too, if it exceeds the budget.
+  void shrink();
   // How many threads really join a parallel region.
   int team_size();
 

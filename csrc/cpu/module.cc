@@ -9,5 +9,6 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<bridge::CpuDevice, bridge::Device, std::shared_ptr<bridge::CpuDevice>>(
       module, "CpuDevice", py::module_local())
       .def(py::init<int>(), py::arg("threads"))
+      .def("shrink", &bridge::CpuDevice::shrink)
       .def("team_size", &bridge::CpuDevice::team_size);
 }

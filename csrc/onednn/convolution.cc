@@ -1,5 +1,5 @@
-// Convolution and its two gradients. Images are channels-last; weights are packed on each call,
-// because Paddle gives no sign when it overwrites them.
+// Convolution and its two gradients. Images are channels-last; weights that are not constants are
+// packed on each call, because Paddle gives no sign when it overwrites them.
 #include "onednn/primitive.h"
 
 namespace bridge::onednn {
@@ -31,7 +31,8 @@ struct Geometry {
 
   dnnl::convolution_forward::primitive_desc forward(const Desc& bias = {},
                                                     const dnnl::primitive_attr& attr = {}) const {
-    return {engine(), dnnl::prop_kind::forward_training,
+    using Kind = dnnl::prop_kind;
+    return {engine(), weight.constant ? Kind::forward_inference : Kind::forward_training,
             kDirect,  src,
             weights,  bias,
             dst,      strides,
@@ -59,6 +60,7 @@ struct Convolution : Primitive {
     read(DNNL_ARG_SRC, geometry.input);
     read(DNNL_ARG_WEIGHTS, geometry.weight);
     if (bias) read(DNNL_ARG_BIAS, *bias);
+    read_residual(spec);
     write(DNNL_ARG_DST, geometry.output);
   }
 };

@@ -1,4 +1,4 @@
-// Batched matrix products, with an optional bias and activation.
+// Batched matrix products, with an optional bias and epilogue.
 #include <string_view>
 
 #include "onednn/primitive.h"
@@ -23,8 +23,9 @@ struct Matmul : Primitive {
     const dnnl::primitive_attr attr = attributes_with_epilogue(spec);
 
     // Strided operands are used as they lie, unless that leaves only the reference kernel.
+    const Desc weights = b.constant ? any_layout(describe(b)) : describe(b);
     constexpr bool kMayFail = true;
-    dnnl::matmul::primitive_desc description(engine(), describe(a), describe(b), bias_desc,
+    dnnl::matmul::primitive_desc description(engine(), describe(a), weights, bias_desc,
                                              describe(out), attr, kMayFail);
     if (!is_fast(description)) {
       description = {engine(),  row_major(describe(a)),   row_major(describe(b)),
@@ -34,6 +35,7 @@ struct Matmul : Primitive {
     read(DNNL_ARG_SRC, a);
     read(DNNL_ARG_WEIGHTS, b);
     if (bias) read(DNNL_ARG_BIAS, *bias);
+    read_residual(spec);
     write(DNNL_ARG_DST, out);
   }
 };

@@ -1,6 +1,10 @@
 #include "onednn/primitive.h"
 
+#include <atomic>
+
+#include "core/lock.h"
 #include "core/placement.h"
+#include "onednn/packing.h"
 
 namespace bridge::onednn {
 namespace {
@@ -10,7 +14,18 @@ struct Eltwise {
   float alpha = 0, beta = 0;
 };
 
-const std::map<std::string, Eltwise> kActivations = {{"relu", {dnnl::algorithm::eltwise_relu}}};
+const std::map<std::string, Eltwise> kActivations = {
+    {"relu", {dnnl::algorithm::eltwise_relu}},
+    {"hardswish", {dnnl::algorithm::eltwise_hardswish, 1.0f / 6, 0.5f}},
+    {"swish", {dnnl::algorithm::eltwise_swish, 1}},
+    {"gelu", {dnnl::algorithm::eltwise_gelu_erf}},
+    {"gelu_tanh", {dnnl::algorithm::eltwise_gelu_tanh}},
+};
+
+// oneDNN does not say what a primitive's code and tables take. Convolutions take the most.
+constexpr size_t kBytesOfPrimitive = 256 << 10;
+
+std::atomic<int> live_primitives = 0;
 
 // `order` lists the axes from the outermost in memory to the innermost.
 Desc dense(const Desc& desc, const std::vector<int>& order) {
@@ -63,15 +78,31 @@ dnnl::primitive_attr attributes() {
 }
 
 dnnl::primitive_attr attributes_with_epilogue(const KernelSpec& spec) {
-  dnnl::primitive_attr attr = attributes();
+  dnnl::post_ops steps;
+  if (const auto residual = spec.optional_operand("residual")) {
+    steps.append_binary(dnnl::algorithm::binary_add, describe(*residual));
+  }
   if (const auto& activation = spec.setting<std::string>("activation"); !activation.empty()) {
     const auto [algorithm, alpha, beta] = kActivations.at(activation);
-    dnnl::post_ops post_ops;
-    post_ops.append_eltwise(algorithm, alpha, beta);
-    attr.set_post_ops(post_ops);
+    steps.append_eltwise(algorithm, alpha, beta);
   }
+  const double gain = spec.setting_or("gain", 1.0), shift = spec.setting_or("shift", 0.0);
+  if (gain != 1 || shift != 0) steps.append_eltwise(dnnl::algorithm::eltwise_linear, gain, shift);
+  dnnl::primitive_attr attr = attributes();
+  attr.set_post_ops(steps);
   return attr;
 }
+
+void trim_cache() {
+  const auto lock = lock_shared_state();
+  const int capacity = dnnl::get_primitive_cache_capacity();
+  dnnl::set_primitive_cache_capacity(std::min(capacity, live_primitives.load()));
+  dnnl::set_primitive_cache_capacity(capacity);  // Paddle's own ops use the same cache
+}
+
+Primitive::~Primitive() { live_primitives -= primitives_; }
+
+size_t Primitive::retained_bytes() const { return primitives_ * kBytesOfPrimitive; }
 
 void Primitive::use(const dnnl::primitive_desc_base& description) {
   description_ = description;
@@ -82,6 +113,20 @@ void Primitive::use(const dnnl::primitive_desc_base& description) {
 void Primitive::read(int argument, size_t slot, const Desc& actual) {
   const auto [operand, used] = bind(argument, slot, actual);
   if (operand != used) before_.push_back(make_reorder(operand, used));
+}
+
+void Primitive::read(int argument, const Layout& operand) {
+  const Desc actual = describe(operand);
+  const Desc wanted = description_.query_md(dnnl::query::exec_arg_md, argument);
+  if (!operand.constant || wanted == actual) return read(argument, operand.slot, actual);
+  packed_.push_back(packed({actual, engine(), const_cast<void*>(operand.constant)}, wanted));
+  main_.arguments.push_back({argument, packed_.back()->get()});
+}
+
+void Primitive::read_residual(const KernelSpec& spec) {
+  if (const auto residual = spec.optional_operand("residual")) {
+    read(DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1, *residual);
+  }
 }
 
 void Primitive::write(int argument, size_t slot, const Desc& actual) {
@@ -108,6 +153,7 @@ dnnl::memory Primitive::in_scratch(const Desc& desc) {
 
 Primitive::Call Primitive::make_call(const dnnl::primitive_desc_base& description) {
   Call call{dnnl::primitive(description.get()), {}};
+  ++primitives_, ++live_primitives;
   if (const Desc scratchpad = description.scratchpad_desc(); scratchpad.get_size() > 0) {
     call.arguments.push_back({DNNL_ARG_SCRATCHPAD, in_scratch(scratchpad).get()});
   }

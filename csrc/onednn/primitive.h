@@ -21,13 +21,18 @@ Desc channels_last(const Desc& desc);
 
 // Strict float32, and scratch memory from the arena: oneDNN's own ties a primitive to a thread.
 dnnl::primitive_attr attributes();
-// The same, followed by the step's "activation".
+// The same, followed by the step's epilogue: activation(result + residual) * gain + shift.
 dnnl::primitive_attr attributes_with_epilogue(const KernelSpec& spec);
+
+// Leaves oneDNN's own cache no more primitives than kernels are holding anyway.
+void trim_cache();
 
 class Primitive : public Kernel {
  public:
+  ~Primitive() override;
   void run(void* const* operands, std::byte* scratch) override;
   size_t scratch_bytes() const override { return scratch_bytes_; }
+  size_t retained_bytes() const override;
   std::string implementation() const override { return implementation_; }
 
  protected:
@@ -35,9 +40,9 @@ class Primitive : public Kernel {
   void use(const dnnl::primitive_desc_base& description);
   void read(int argument, size_t slot, const Desc& actual);
   void write(int argument, size_t slot, const Desc& actual);
-  void read(int argument, const Layout& operand) {
-    read(argument, operand.slot, describe(operand));
-  }
+  // A constant in another layout is packed now, once, instead of on every call.
+  void read(int argument, const Layout& operand);
+  void read_residual(const KernelSpec& spec);
   void write(int argument, const Layout& operand) {
     write(argument, operand.slot, describe(operand));
   }
@@ -61,6 +66,8 @@ class Primitive : public Kernel {
   std::vector<Call> before_, after_;
   Call main_;
   std::vector<Binding> operand_bindings_, scratch_bindings_;
+  std::vector<std::shared_ptr<const dnnl::memory>> packed_;
+  int primitives_ = 0;
   size_t scratch_bytes_ = 0;
   std::string implementation_;
 };

@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include "core/budget.h"
+#include "core/instance_cache.h"
 #include "python/arrays.h"
 #include "python/dispatcher.h"
 
@@ -12,6 +14,16 @@ namespace {
 
 // Each backend's module has its own copy of these types.
 const py::module_local kLocal;
+
+void add_constant(Plan& plan, const py::array& array) {
+  const auto release = [](const py::array* held) {
+    const py::gil_scoped_acquire gil;
+    delete held;
+  };
+  const std::string_view bytes(static_cast<const char*>(as_tensor(array).data), array.nbytes());
+  plan.constants.push_back(
+      {bytes, std::shared_ptr<const py::array>(new py::array(array), release)});
+}
 
 void bind_plan(py::module_& module) {
   py::enum_<DType> dtype(module, "DType", kLocal);
@@ -52,7 +64,7 @@ void bind_plan(py::module_& module) {
       .def_readwrite("inputs", &Plan::inputs)
       .def_readwrite("outputs", &Plan::outputs)
       .def_readwrite("updated", &Plan::updated)
-      .def_readwrite("constants", &Plan::constants)
+      .def("add_constant", add_constant, "Keeps the array, which must never change.")
       .def_readwrite("buffers", &Plan::buffers)
       .def_readwrite("steps", &Plan::steps);
 }
@@ -116,6 +128,8 @@ void bind_executor(py::module_& module) {
       .def(py::init<py::function>())
       .def("set_executables", &Dispatcher::set_executables)
       .def("capsule", as_capsule);
+  module.def("set_cache_bytes", &Budget::set);
+  module.def("cached_bytes", [] { return InstanceCache::shared().bytes(); });
   module.def("runs_in_process", &Executable::runs_in_process);
 }
 

@@ -1,5 +1,7 @@
 #include "python/dispatcher.h"
 
+#include <unistd.h>
+
 #include <cstring>
 
 #include "python/arrays.h"
@@ -7,6 +9,24 @@
 namespace py = pybind11;
 
 namespace bridge {
+namespace {
+
+// `Predictor.run` holds the GIL, which would make clones take turns. Other callers do not.
+class WithoutGil {
+ public:
+  ~WithoutGil() {
+    try {
+      if (state_) PyEval_RestoreThread(state_);
+    } catch (...) {  // Python is exiting, and unwinding a daemon thread through Paddle would abort
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+};
+
+}  // namespace
 
 Dispatcher::~Dispatcher() {
   const py::gil_scoped_acquire gil;
@@ -18,15 +38,21 @@ void Dispatcher::set_executables(Executables executables) {
 }
 
 void Dispatcher::run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) {
+  if (!try_executables(inputs, allocate)) run_in_python(inputs, allocate);
+}
+
+bool Dispatcher::try_executables(const std::vector<Tensor>& inputs,
+                                 const AllocateOutput& allocate) {
   const auto executables = std::atomic_load(&executables_);
+  const WithoutGil released;
   for (const auto& executable : *executables) {
     try {
-      if (executable->try_run(inputs, allocate)) return;
+      if (executable->try_run(inputs, allocate)) return true;
     } catch (const KernelUnavailable&) {
       // Another executable may do without that kernel. If none does, Python reports it.
     }
   }
-  run_in_python(inputs, allocate);
+  return false;
 }
 
 void Dispatcher::run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) {

@@ -19,6 +19,7 @@ class Dispatcher : public Runnable {
  private:
   using Executables = std::vector<std::shared_ptr<Executable>>;
 
+  bool try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
   void run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
 
   pybind11::function on_miss_;

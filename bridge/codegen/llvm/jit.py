@@ -4,12 +4,15 @@ import functools
 import hashlib
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from .. import disk_cache
 from .function import SYMBOL_NAME
+
+_RECIPE = 2  # raise it when the same text is to give other code
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,19 @@ class Target:
         return 16 if "+avx512vl" in self.features else 8
 
 
+class Address(int):
+    """Of a kernel in this process. Pickled, it is the machine code, which unpickling loads."""
+
+    source: tuple[Target, str, bytes]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reloaded, self.source
+
+
+def _reloaded(target: Target, name: str, code: bytes) -> Address:
+    return jit_for(target).load(name, code)
+
+
 class Jit:
     """Code stays loaded for the life of the process: there is one copy for each distinct text."""
 
@@ -38,25 +54,31 @@ class Jit:
         self.compilations = 0
         self._machine = self._new_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._new_machine())
-        self._addresses: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._addresses: dict[str, Address] = {}  # by name
+        self._lock = threading.RLock()
 
-    def address_of(self, text: str) -> int:
+    def address_of(self, text: str) -> Address:
+        key = hashlib.sha256(
+            f"{_RECIPE} {llvmlite.__version__} {self.target} {text}".encode()
+        ).hexdigest()
+        name = f"kernel_{key[:32]}"
         with self._lock:
-            if text not in self._addresses:
-                self._addresses[text] = self._load(text)
-            return self._addresses[text]
+            if name in self._addresses:
+                return self._addresses[name]
+            code = disk_cache.read(key)
+            if code is None:
+                code = self._compile(text.replace(f"@{SYMBOL_NAME}", f"@{name}"))
+                disk_cache.write(key, code)
+            return self.load(name, code)
 
-    def _load(self, text: str) -> int:
-        key = hashlib.sha256(f"{llvmlite.__version__} {self.target} {text}".encode()).hexdigest()
-        name = f"kernel_{key[:16]}"
-        code = disk_cache.read(key)
-        if code is None:
-            code = self._compile(text.replace(f"@{SYMBOL_NAME}", f"@{name}"))
-            disk_cache.write(key, code)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        return int(self._engine.get_function_address(name))
+    def load(self, name: str, code: bytes) -> Address:
+        with self._lock:
+            if name not in self._addresses:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                self._engine.finalize_object()
+                self._addresses[name] = Address(self._engine.get_function_address(name))
+                self._addresses[name].source = self.target, name, code
+            return self._addresses[name]
 
     def _compile(self, text: str) -> bytes:
         self.compilations += 1

@@ -1,11 +1,35 @@
 """What a library kernel can do to its result before it stores it."""
 
+import math
 from collections.abc import Callable
 
 from .. import elementwise, views
 from ..graph import Value
 
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {"": lambda x: x, "relu": elementwise.relu}
+GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + elementwise.exp(-x))
+
+
+def gelu_gate(x: Value, approximate: bool) -> Value:
+    """The normal distribution function. The usual `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    if approximate:
+        return sigmoid(x * (GELU_SLOPE + GELU_SLOPE * GELU_CUBIC * (x * x)))
+    return 0.5 + 0.5 * elementwise.erf(x * math.sqrt(0.5))
+
+
+# Passes recognise an activation by this very arithmetic. Those that oneDNN computes with a clamp
+# that loses NaN, such as sigmoid and relu6, are left out.
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "": lambda x: x,
+    "relu": elementwise.relu,
+    "hardswish": lambda x: x * elementwise.clip(x * (1 / 6) + 0.5, 0, 1),
+    "swish": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * gelu_gate(x, approximate=False),
+    "gelu_tanh": lambda x: x * gelu_gate(x, approximate=True),
+}
 
 
 def epilogue(x: Value, bias: Value | None, channel_axis: int, activation: str) -> Value:

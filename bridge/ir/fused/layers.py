@@ -1,0 +1,47 @@
+"""A convolution or a product with constant weights, and all that a library can do to its result.
+
+Both compute `activation(product + bias + residual) * gain + shift`.
+"""
+
+from ..fused_op import fused_op
+from ..graph import Value
+from ..windows import Sliding
+from .convolution import conv
+from .epilogue import ACTIVATIONS
+from .linear import linear
+
+
+@fused_op
+def conv_layer(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    residual: Value | None,
+    *,
+    sliding: Sliding,
+    groups: int,
+    activation: str = "",
+    gain: float = 1.0,
+    shift: float = 0.0,
+) -> Value:
+    product = conv(x, weight, bias, sliding=sliding, groups=groups)
+    return _finish(product, residual, activation, gain, shift)
+
+
+@fused_op
+def linear_layer(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    residual: Value | None,
+    *,
+    activation: str = "",
+    gain: float = 1.0,
+    shift: float = 0.0,
+) -> Value:
+    return _finish(linear(x, weight, bias), residual, activation, gain, shift)
+
+
+def _finish(x: Value, residual: Value | None, activation: str, gain: float, shift: float) -> Value:
+    x = ACTIVATIONS[activation](x if residual is None else x + residual)
+    return x if (gain, shift) == (1, 0) else x * gain + shift

@@ -1,0 +1,72 @@
+"""Constants that are arrays: a served model's weights, and what is computed from them alone.
+
+They stand where a `CONSTANT` has its tuple of values. The compiler reads no weight of more than
+`known.MAX_ELEMENTS` elements, so a plan also fits a model that differs only in those.
+"""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass
+from typing import Any
+
+from . import dims, sources, views
+from .dtypes import DType
+from .evaluate import Array, evaluate
+from .graph import Graph, Value
+
+
+class Contents(abc.ABC):
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weight(Contents):
+    name: str
+    array: Array
+
+    def __len__(self) -> int:
+        return self.array.size
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.array.copy() if copy else self.array
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def as_value(self) -> Value:
+        dtype, shape = DType(self.array.dtype.name), self.array.shape
+        if self.array.size <= 1:
+            return sources.constant(self.array.ravel().tolist(), dtype, shape)
+        return sources.CONSTANT(values=self, dtype=dtype, shape=shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Folded(Contents):
+    """A value that depends on no input. It is computed only if a plan turns out to need it."""
+
+    value: Value
+
+    def __len__(self) -> int:
+        return dims.estimate(self.value.size)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return evaluate(Graph((), (self.value,)), [])[0]
+
+    def as_value(self) -> Value:
+        return sources.CONSTANT(values=self, dtype=self.value.dtype, shape=self.value.shape)
+
+
+def is_constant(value: Value) -> bool:
+    """Whether it is a constant, or one seen through a reshape or a transpose."""
+    while value.node.op in (views.RESHAPE, views.TRANSPOSE):
+        value = value.node.operands[0]
+    return value.node.op is sources.CONSTANT
+
+
+def has_weights(graph: Graph) -> bool:
+    return any(isinstance(node.attrs.get("values"), Contents) for node in graph.nodes)

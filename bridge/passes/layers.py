@@ -1,0 +1,151 @@
+"""Grows each convolution or product with constant weights into a layer that runs as one kernel.
+
+Batch norm and other affine steps vanish into the weights. A residual, an activation and the scalar
+steps after that become the kernel's epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .. import ir
+from ..ir import DType, Graph, Shape, Value, sources, views
+from ..ir.fused.epilogue import ACTIVATIONS
+from ..ir.fused.layers import conv_layer, linear_layer
+from ..ir.graph import Attrs, Op
+from ..ir.weights import is_constant
+from .epilogues import vector_along
+from .pattern import Builder, P, Pattern, Rules
+from .simplify import simplify
+
+LAYERS = Rules()
+
+
+@dataclass(frozen=True)
+class _Layer:
+    op: Op
+    x: Value
+    weight: Value
+    bias: Value | None
+    residual: Value | None
+    attrs: Attrs
+    computed: Shape  # the kernel's result
+    shape: Shape  # what a reshape makes of that
+
+    @staticmethod
+    def behind(value: Value) -> _Layer:
+        node = value.node.operands[0].node if value.node.op is views.RESHAPE else value.node
+        x, weight, bias, residual = node.inputs
+        assert x and weight
+        return _Layer(node.op, x, weight, bias, residual, node.attrs, node.out.shape, value.shape)
+
+    @property
+    def is_unfinished(self) -> bool:
+        attrs = self.attrs
+        return (attrs["activation"], attrs["gain"], attrs["shift"]) == ("", 1, 0)
+
+    def channel_constants(self, spread: Value) -> Value | None:
+        """One constant for each channel, if `spread` is that and the weights can absorb it."""
+        if self.residual or not self.is_unfinished or self.shape[-1:] != self.computed[-1:]:
+            return None
+        if (number := _number(spread)) is not None:
+            return ir.full([self.computed[1]], number, spread.dtype)
+        vector = vector_along(spread, 1 if self.op is conv_layer else -1)
+        return vector if vector and is_constant(vector) else None
+
+    def value(self, **attrs: object) -> Value:
+        node = self.op.node(
+            self.x, self.weight, self.bias, self.residual, **{**self.attrs, **attrs}
+        )
+        return node.out.reshape(self.shape)
+
+
+def _number(value: Value) -> float | None:
+    number = sources.uniform_value(value)
+    return number if isinstance(number, float) else None
+
+
+def _after_a_layer(
+    step: Callable[[Pattern], Pattern], uses: int = 1
+) -> Callable[[Builder], Builder]:
+    """A rule for what `step` does to the result of any `layer`, which it reads `uses` times."""
+    operands = P.x, P.weight, P.bias, P.residual
+    linear = P.linear_layer(*operands)
+
+    def register(build: Builder) -> Builder:
+        for layer in (P.conv_layer(*operands), linear, P.reshape(linear.single_use())):
+            LAYERS.rule(step(layer.named("layer").used_at_most(uses)))(build)
+        return build
+
+    return register
+
+
+@LAYERS.rule(P.conv(P.x, P.weight, None).named("plain"))
+def start_conv_layer(x: Value, weight: Value, plain: Value) -> Value | None:
+    return conv_layer(x, weight, None, None, **plain.node.attrs) if is_constant(weight) else None
+
+
+@LAYERS.rule(P.matmul(P.x, P.weight))
+def start_linear_layer(x: Value, weight: Value) -> Value | None:
+    return linear_layer(x, weight, None, None) if x.rank == 2 and is_constant(weight) else None
+
+
+@_after_a_layer(lambda layer: P.multiply(layer, P.spread))
+def fold_factor(layer: Value, spread: Value) -> Value | None:
+    old = _Layer.behind(layer)
+    if factors := old.channel_constants(spread):
+        axis = 0 if old.op is conv_layer else 1
+        weight = old.weight * ir.along(factors, axis, old.weight.rank)
+        return replace(old, weight=weight, bias=old.bias and old.bias * factors).value()
+    if (factor := _number(spread)) is None:
+        return None
+    return old.value(gain=old.attrs["gain"] * factor, shift=old.attrs["shift"] * factor)
+
+
+@_after_a_layer(lambda layer: P.add(layer, P.spread))
+def fold_term(layer: Value, spread: Value) -> Value | None:
+    old = _Layer.behind(layer)
+    if terms := old.channel_constants(spread):
+        return replace(old, bias=old.bias + terms if old.bias else terms).value()
+    return None if (term := _number(spread)) is None else old.value(shift=old.attrs["shift"] + term)
+
+
+@_after_a_layer(lambda layer: P.subtract(layer, P.spread))
+def fold_subtrahend(layer: Value, spread: Value) -> Value | None:
+    old = _Layer.behind(layer)
+    terms = old.channel_constants(spread)
+    return terms and replace(old, bias=old.bias - terms if old.bias else -terms).value()
+
+
+@_after_a_layer(lambda layer: P.add(layer, P.other))
+def fold_residual(layer: Value, other: Value) -> Value | None:
+    old = _Layer.behind(layer)
+    # A view would have to be copied first, where a loop adds it as it is.
+    is_view = isinstance(other.node.op, views.View) and other.node.op is not views.RESHAPE
+    if old.residual or not old.is_unfinished or is_view:
+        return None
+    return replace(old, residual=other.reshape(old.computed)).value()
+
+
+def _fold_activation(name: str) -> None:
+    """The pattern is the activation's own definition, traced."""
+    with ir.tracing():
+        x = ir.placeholder("x", DType.float32, [2])
+        graph = simplify(Graph((x,), (ACTIVATIONS[name](x),)))
+
+    def pattern(value: Value, layer: Pattern) -> Pattern:
+        if value is x:
+            return layer
+        parts = (pattern(v, layer) if (n := _number(v)) is None else n for v in value.node.operands)
+        whole = Pattern(value.node.op.name)(*parts)
+        return whole if value in graph.outputs else whole.used_at_most(graph.uses[value])
+
+    @_after_a_layer(lambda layer: pattern(graph.outputs[0], layer), uses=graph.uses[x])
+    def fold(layer: Value) -> Value | None:
+        old = _Layer.behind(layer)
+        return old.value(activation=name) if old.is_unfinished else None
+
+
+for _name in filter(None, ACTIVATIONS):
+    _fold_activation(_name)

@@ -1,0 +1,19 @@
+// How much memory the process may keep for sizes that it has seen before.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+namespace bridge {
+
+class Budget {
+ public:
+  static void set(size_t bytes) { bytes_ = bytes; }
+  static size_t for_arenas() { return bytes_ / 4; }
+  static size_t for_instances() { return bytes_ - for_arenas(); }
+
+ private:
+  static inline std::atomic<size_t> bytes_ = size_t{256} << 20;
+};
+
+}  // namespace bridge

@@ -1,0 +1,18 @@
+// The lock over all that runs share. It is held only briefly.
+#pragma once
+
+#include <pthread.h>
+
+#include <mutex>
+
+namespace bridge {
+
+// `fork` waits for it, so a child never inherits it from a thread that does not exist there.
+[[nodiscard]] inline std::unique_lock<std::mutex> lock_shared_state() {
+  static std::mutex mutex;
+  constexpr auto unlock = [] { mutex.unlock(); };
+  [[maybe_unused]] static const int once = pthread_atfork([] { mutex.lock(); }, unlock, unlock);
+  return std::unique_lock(mutex);
+}
+
+}  // namespace bridge
