@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from ..codegen import expr
 from ..codegen.assignment import Assignment, loop_axes, reading_order, reduction_stages
 from ..codegen.elements import Elements, unrolled_terms
@@ -27,7 +25,7 @@ class Lowered:
 
     steps: Sequence[Step]
     updates: Mapping[Buffer, Buffer]  # from an input's new contents to the input
-    constants: Sequence[bytes]
+    constants: Sequence[Value]
     guards: Sequence[Dim]
     places: Mapping[Value, Strided]  # of the values that are stored
 
@@ -47,7 +45,7 @@ class _Lowering:
         self.places: dict[Value, Strided] = {}
         self.destinations: dict[Value, Strided] = {}
         self.fuser: Fuser[Call] = Fuser()
-        self.constants: list[bytes] = []
+        self.constants: list[Value] = []
         self.guards = dict.fromkeys(graph.guards)
 
     def run(self) -> Lowered:
@@ -93,7 +91,7 @@ class _Lowering:
             self.places[table] = self._in_memory(Operand(table, accepts=lambda _: True))
         if node.op is sources.CONSTANT:
             buffer = Buffer(value.dtype, value.size, "constant", len(self.constants))
-            self.constants.append(np.array(node.attrs["values"], value.dtype.numpy).tobytes())
+            self.constants.append(value)
             self.places[value] = Strided.dense(buffer, value.shape)
         elif node.op is primitives.REDUCE and not unrolled_terms(node):
             self._reduce(node)

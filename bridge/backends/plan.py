@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codegen.memory import Buffer, Strided
-from ..ir import Dim, Graph, dims
+from ..ir import Dim, Graph, Value, dims
 from ..ir.dims import Atom
 from ..ir.dims import Call as DimCall
 from .library import Call
@@ -79,7 +79,7 @@ class Plan(NamedTuple):
     inputs: Sequence[tuple[str, Sequence[int]]]
     outputs: Sequence[tuple[str, Sequence[int]]]
     updated: Sequence[int]
-    constants: Sequence[bytes]
+    constants: Sequence[Value]
     buffers: Sequence[tuple[Any, ...]]
     steps: Sequence[tuple[Any, ...]]
 
@@ -102,7 +102,7 @@ class Plan(NamedTuple):
             for kernel, operands, *rest in self.steps
         ]
         for value in self.constants:
-            plan.add_constant(np.frombuffer(value, np.uint8))
+            plan.add_constant(np.ascontiguousarray(value.node.attrs["values"], value.dtype.numpy))
         return plan
 
 

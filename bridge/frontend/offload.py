@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from .. import flags, ir
 from ..backends.backend import OPTIONAL_PASSES
@@ -27,11 +27,20 @@ SCRAP_OPS, SCRAP_ELEMENTS = 2, 1 << 12
 DENIED = "denied by FLAGS_bridge_deny"
 
 
-def offload(block: Block, entry_point: str) -> list[Segment]:
-    """The segments must be kept alive for as long as the rewritten program may run."""
+def offload(
+    block: Block,
+    entry_point: str,
+    threads: int | None = None,
+    veto: Callable[[Mapping[OpRecord, str]], str | None] = lambda declined: None,
+) -> list[Segment]:
+    """The segments must be kept alive for as long as the rewritten program may run.
+
+    `veto` sees the ops that were declined, and may give a reason to leave all the rest as well.
+    """
     started, settings = time.perf_counter(), flags.current()
     compute = [record for record in block.records if record.role is Role.COMPUTE]
-    summary = ProgramRecord(entry_point, thread_count(settings.threads or users_thread_count()))
+    threads = thread_count(settings.threads or threads or users_thread_count())
+    summary = ProgramRecord(entry_point, threads)
     # Until the rewrite is done, all of it is Paddle's.
     summary.fallbacks = _fallbacks(dict.fromkeys(compute, "the bridge failed on this program"))
     PROGRAMS.append(summary)
@@ -39,6 +48,8 @@ def offload(block: Block, entry_point: str) -> list[Segment]:
     backend = backend_for(settings, summary.threads)
     planner = _Planner(block.records, settings)
     order, graphs = planner.plan(backend.library)
+    if reason := veto(planner.declined):
+        graphs, planner.declined = {}, dict.fromkeys(compute, reason) | planner.declined
     segments = {
         cluster: Segment(
             functools.partial(build_graph, cluster, planner.constants),

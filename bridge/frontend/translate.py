@@ -92,6 +92,7 @@ def _checked(name: str, variable: Variable, value: Value | None, mistyped: bool)
         declared in (None, size) or not isinstance(size, int)
         for declared, size in zip(spec.shape, value.shape, strict=True)
     )
+    agrees |= value.type == (spec.dtype, ()) and spec.shape == (1,)  # as Paddle 2 saved a scalar
     if not agrees and not mistyped:
         shape = [-1 if size is None else size for size in spec.shape]
         raise Unsupported(f"the result {name} would be {value.type}, not {spec.dtype}{shape}")

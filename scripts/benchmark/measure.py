@@ -5,6 +5,7 @@
 The Paddle runners know nothing of the bridge: only the environment turns it on.
 """
 
+import importlib.util
 import json
 import os
 import resource
@@ -111,13 +112,16 @@ def export(work: Workload) -> None:
         unpack("rapidocr_onnxruntime==1.4.4", f"{work.model}.onnx", folder / "model.onnx")
         return
     import paddle
-    import paddle2onnx
     from paddle_models import MODELS
 
     model = MODELS[work.model]()
     model.eval()
     spec = paddle.static.InputSpec(work.shape, work.batch()[0].dtype.name, "x")
     paddle.jit.save(model, str(folder / "inference"), [spec])
+    if not importlib.util.find_spec("paddle2onnx"):  # only the peers that read ONNX need it
+        return
+    import paddle2onnx
+
     os.chdir(folder)  # the exporter leaves files in the working directory
     paddle2onnx.export(*saved(work), str(folder / "model.onnx"), opset_version=17)
 
