@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import weakref
 from collections import Counter
@@ -35,10 +36,11 @@ class SegmentRecord:
         weakref.finalize(segment, self._freeze).atexit = False
 
     def as_dict(self) -> dict[str, Any]:
+        variants = self._variants  # the collector may freeze this record at any moment
         if self._final is not None:
             return self._final
-        statistics = [variant.executable.statistics() for variant in self._variants]
-        latest, steps = statistics[0], self._variants[0].kernels
+        statistics = [variant.executable.statistics() for variant in variants]
+        latest, steps = statistics[0], variants[0].kernels
         implementations = latest.implementations or [""] * len(steps)
         return {
             "ops": self.ops,
@@ -115,10 +117,19 @@ def summary(full: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _only_starts_workers() -> bool:
+    main = getattr(sys.modules["__main__"].__spec__, "name", "")
+    return main.startswith("paddle.distributed.launch") or Path(sys.argv[0]).name == "fleetrun"
+
+
 def deliver() -> None:
-    """At exit, as `FLAGS_bridge_report` asks."""
+    """At exit, as `FLAGS_bridge_report` asks. Each rank but the first adds its number to a path."""
     target = flags.current().report
+    if _only_starts_workers():
+        return
     if isinstance(target, Path):
+        if (rank := os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
+            target = target.with_stem(f"{target.stem}.rank{rank}")
         try:
             target.write_text(json.dumps(report(), indent=1), encoding="utf-8")
         except OSError as error:

@@ -108,11 +108,7 @@ class _Planner:
 
     def _graph(self, cluster: Cluster, library: Library) -> Graph:
         graph = build_graph(cluster, self.constants, self.specs(cluster))
-        for node in graph.nodes:
-            if isinstance(node.op, OpaqueOp) and library.request(node) is None:
-                record = next(r for r in cluster.ops if r.origin in node.origins)
-                dtype = node.operands[0].dtype
-                raise Declined(record, f"this device has no kernel for a {dtype} {node.op}")
+        require_kernels(graph, cluster, library)
         return graph
 
     def specs(self, cluster: Cluster) -> list[InputSpec]:
@@ -168,6 +164,15 @@ class _Planner:
         shapes = (spec.shape for spec in specs if isinstance(spec, InputSpec))
         sizes = (dims.product(dims.TYPICAL_SIZE if n is None else n for n in s) for s in shapes)
         return all(dims.estimate(size) <= SCRAP_ELEMENTS for size in sizes)
+
+
+def require_kernels(graph: Graph, cluster: Cluster, library: Library) -> None:
+    """Raises Declined for an op that no loop can stand in for."""
+    for node in graph.nodes:
+        if isinstance(node.op, OpaqueOp) and library.request(node) is None:
+            record = next(r for r in cluster.ops if r.origin in node.origins)
+            dtype = node.operands[0].dtype
+            raise Declined(record, f"this device has no kernel for a {dtype} {node.op}")
 
 
 def is_denied(op: str, settings: flags.Settings) -> bool:
