@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from ...errors import BridgeError, report_fault
 
 if TYPE_CHECKING:
     from ...runtime.segment import Segment
+    from ..records import Block
 
 # Paddle's own oneDNN ops would hand the engine tensors in a private layout. Running ops in order
 # on the calling thread keeps one team of OpenMP threads, where each worker would start its own.
@@ -59,12 +60,23 @@ class _Offloaded:
 
 
 def install() -> None:
-    cache = stock._ExecutorCache
-    stock_lookup, stock_build = (
-        cache.get_pir_program_and_executor,
-        cache._get_pir_program_and_executor,
+    hook_cache(
+        "get_pir_program_and_executor", "_get_cached_program_and_executor_pir_mode", _is_for_us
     )
     stock_add_fetch_ops = stock._add_pir_fetch_ops
+
+    @functools.wraps(stock_add_fetch_ops)
+    def add_fetch_ops(program: Any, *args: Any, **kwargs: Any) -> None:
+        stock_add_fetch_ops(program, *args, **kwargs)
+        offload_clone(program, _read)
+
+    stock._add_pir_fetch_ops = add_fetch_ops
+
+
+def hook_cache(method: str, cached_method: str, is_for_us: Callable[[Any], bool]) -> None:
+    """Paddle's cache has, for each IR, a `method` that looks up and a `_method` that builds."""
+    cache = stock._ExecutorCache
+    stock_lookup, stock_build = getattr(cache, method), getattr(cache, f"_{method}")
 
     @functools.wraps(stock_lookup)
     def lookup(self: Any, *args: Any) -> Any:
@@ -73,53 +85,57 @@ def install() -> None:
             return stock_lookup(self, *args)
         request = cache._CachedData(*args)
         request.key, request.offload = hash((request.key, settings)), True
-        found = self._get_cached_program_and_executor_pir_mode(request)
+        found = getattr(self, cached_method)(request)
         faulty = isinstance(found[1], _Offloaded) and any(s.faulty for s in found[1].segments)
         return stock_lookup(self, *args) if faulty else found
 
     @functools.wraps(stock_build)
     def build(self: Any, request: Any) -> Any:
-        if not hasattr(request, "offload") or not _is_for_us(request):
+        if not hasattr(request, "offload") or not _is_local(request) or not is_for_us(request):
             return stock_build(self, request)
         segments: list[Segment] = []
         token = _compiled.set(segments)
         try:
             with _paddle_flags(_WHILE_OFFLOADED):
-                program, executor, feeds = stock_build(self, request)
+                program, executor, *rest = stock_build(self, request)
             if segments:
-                return program, _Offloaded(executor, segments), feeds
+                return program, _Offloaded(executor, segments), *rest
         except _RewriteFailed:
             pass
         finally:
             _compiled.reset(token)
         return stock_build(self, request)
 
-    @functools.wraps(stock_add_fetch_ops)
-    def add_fetch_ops(program: Any, *args: Any, **kwargs: Any) -> None:
-        stock_add_fetch_ops(program, *args, **kwargs)
-        if (segments := _compiled.get()) is not None:
-            segments += _offload(program)
+    setattr(cache, method, lookup)
+    setattr(cache, f"_{method}", build)
 
-    cache.get_pir_program_and_executor, cache._get_pir_program_and_executor = lookup, build
-    stock._add_pir_fetch_ops = add_fetch_ops
+
+def _is_local(request: Any) -> bool:
+    place = paddle.base.core.Place()
+    place.set_place(request.place)
+    return request.plan is None and bool(place.is_cpu_place())
 
 
 def _is_for_us(request: Any) -> bool:
     """Startup programs stay with Paddle, so that seeded weights do not change."""
-    place = paddle.base.core.Place()
-    place.set_place(request.place)
-    if request.plan is not None or not place.is_cpu_place():
-        return False
     ops = request.program.global_block().ops
     return not any(op.name() == "builtin.set_parameter" for op in ops)
 
 
-def _offload(program: Any) -> list[Segment]:
+def _read(program: Any) -> Block:
+    from ..pir import PirBlock
+
+    return PirBlock(program)
+
+
+def offload_clone(program: Any, read: Callable[[Any], Block]) -> None:
+    """Rewrites `program`, if Paddle has made it for a request that is for us."""
+    if (segments := _compiled.get()) is None:
+        return
     try:
         from ..offload import offload  # loads the compiler, which takes a moment
-        from ..pir import PirBlock
 
-        return offload(PirBlock(program), "Executor.run")
+        segments += offload(read(program), "Executor.run")
     except BridgeError:
         raise
     except Exception as error:
