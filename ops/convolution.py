@@ -18,10 +18,9 @@ def conv(
     groups: int,
     data_format: str,
 ) -> Value:
-    x = images.channels_first(input, data_format)
-    sliding = images.sliding(
-        x.shape[2:], filter.shape[2:], strides, paddings, padding_algorithm, dilations
-    )
+    x, window = images.channels_first(input, data_format), filter.shape[2:]
+    sliding = images.sliding(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
+    sliding = images.fitted(sliding, x.shape[2:], window)
     return images.in_format(fused.conv(x, filter, sliding=sliding, groups=groups), data_format)
 
 
@@ -41,6 +40,7 @@ def conv_grad(
     x, dy = (images.channels_first(value, data_format) for value in (input, out_grad))
     image, window = x.shape[2:], filter.shape[2:]
     sliding = images.sliding(image, window, strides, paddings, padding_algorithm, dilations)
+    sliding = images.fitted(sliding, image, window)
     dw = fused.conv_weight_grad(x, dy, window=window, sliding=sliding, groups=groups)
     dx = fused.conv_input_grad(dy, filter, image=image, sliding=sliding, groups=groups)
     return {"input_grad": images.in_format(dx, data_format), "filter_grad": dw}

@@ -6,17 +6,17 @@ from paddle_bridge.ir import Dim, Shape, Sliding, Value, dims
 from .registry import Ints
 
 
-def _is_channels_last(data_format: str) -> bool:
+def is_channels_last(data_format: str) -> bool:
     return len(data_format) > 2 and data_format.endswith("C")
 
 
 def channels_first(x: Value, data_format: str) -> Value:
     """The IR's order of axes. It is a view, and says nothing of the order in memory."""
-    return ir.move_axis(x, -1, 1) if _is_channels_last(data_format) else x
+    return ir.move_axis(x, -1, 1) if is_channels_last(data_format) else x
 
 
 def in_format(x: Value, data_format: str) -> Value:
-    return ir.move_axis(x, 1, -1) if _is_channels_last(data_format) else x
+    return ir.move_axis(x, 1, -1) if is_channels_last(data_format) else x
 
 
 def sliding(
@@ -36,3 +36,19 @@ def sliding(
     if len(paddings) == rank:
         return Sliding(strides, dilations, paddings, paddings)
     return Sliding(strides, dilations, paddings[::2], paddings[1::2])
+
+
+def fitted(sliding: Sliding, image: Shape, window: Shape, ceil_mode: bool = False) -> Sliding:
+    """Adds the padding that Paddle implies after the image, where it counts one more window.
+
+    It does in ceil mode. As it divides towards zero, it also does if the first just fails to fit.
+    """
+    padding = []
+    for n, k, stride, dilation, before, after in zip(image, window, *sliding, strict=True):
+        room = n + before + after - (k - 1) * dilation - 1
+        rounded = room + (stride - 1) * ceil_mode
+        if isinstance(room, int) and isinstance(rounded, int) and room < 0 < rounded + stride:
+            padding.append(after - room)
+        else:
+            padding.append(after + rounded // stride * stride - room if ceil_mode else after)
+    return sliding._replace(pad_after=tuple(padding))

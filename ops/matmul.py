@@ -1,14 +1,15 @@
 """Matrix products."""
 
+from paddle_bridge import ir
 from paddle_bridge.ir import Value, fused
 from paddle_bridge.ir.fused.linear import as_matrices, matrix_product
 
 from .registry import Outputs, translates
 
 
-@translates("matmul")
+@translates("matmul", "bmm")
 def matmul(
-    x: Value, y: Value, *, transpose_x: bool, transpose_y: bool, alpha: float = 1.0
+    x: Value, y: Value, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Value:
     product = matrix_product(*as_matrices(x, y, transpose_x, transpose_y))
     *batch, rows, columns = product.shape
@@ -16,11 +17,55 @@ def matmul(
     return product.reshape((*batch, *sides)) * alpha
 
 
-@translates("matmul_grad")
+@translates("matmul_grad", "bmm_grad")
 def matmul_grad(
-    x: Value, y: Value, out_grad: Value, *, transpose_x: bool, transpose_y: bool, alpha: float = 1.0
-) -> Outputs:
+    x: Value,
+    y: Value,
+    out_grad: Value,
+    *,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+) -> dict[str, Value]:
     grads = fused.matmul_grad(
         x, y, out_grad, transpose_x=transpose_x, transpose_y=transpose_y, alpha=alpha
     )
     return {"x_grad": grads.dx, "y_grad": grads.dy}
+
+
+@translates("mv")
+def mv(x: Value, vec: Value) -> Value:
+    return matmul(x, vec)
+
+
+@translates("mv_grad")
+def mv_grad(x: Value, vec: Value, out_grad: Value) -> Outputs:
+    grads = matmul_grad(x, vec, out_grad)
+    return {"x_grad": grads["x_grad"], "vec_grad": grads["y_grad"]}
+
+
+@translates("addmm", "baddbmm")
+def addmm(input: Value, x: Value, y: Value, *, alpha: float, beta: float) -> Value:
+    """As in BLAS, a `beta` of 0 hides even a NaN in `input`."""
+    product = matmul(x, y, alpha=alpha)
+    return product + input.broadcast_to(product.shape) * beta if beta else product
+
+
+@translates("addmm_grad", "baddbmm_grad")
+def addmm_grad(
+    input: Value, x: Value, y: Value, out_grad: Value, *, alpha: float, beta: float
+) -> Outputs:
+    grads = matmul_grad(x, y, out_grad, alpha=alpha)
+    return grads | {"input_grad": ir.sum_to(out_grad, input.shape) * beta}
+
+
+@translates("dot")
+def dot(x: Value, y: Value) -> Value:
+    """Of two vectors, or of each pair of rows."""
+    return (x * ir.with_shape(y, x.shape)).sum(-1)
+
+
+@translates("dot_grad")
+def dot_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    per_row = out_grad.reshape(ir.replaced(x.shape, -1, 1))
+    return {"x_grad": per_row * y, "y_grad": per_row * x}

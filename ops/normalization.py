@@ -3,15 +3,24 @@
 from typing import NamedTuple
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Shape, Value, dims, fused
+from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
 from paddle_bridge.ir.fused.normalization import NormOutputs
 
 from . import images
-from .registry import Outputs, translates
+from .registry import Outputs, Unsupported, translates
 
 
 def _asked_for(**libraries: bool) -> tuple[str, ...]:
     return tuple(name for name, asked in libraries.items() if asked)
+
+
+def _has_no_spread(x: Value) -> bool:
+    """Paddle leaves a batch of under two values a channel as it is, and learns nothing from it."""
+    count = dims.product((x.shape[0], *x.shape[2:]))
+    if isinstance(count, int):
+        return count < 2
+    ir.assume_nonnegative(count - 2, "")
+    return False
 
 
 @translates("batch_norm", mistyped=["reserve_space", "saved_mean", "saved_variance"])
@@ -36,6 +45,8 @@ def batch_norm(
     if use_global_stats or (is_test and not trainable_statistics):
         saved_mean, inv_std = mean, ir.rsqrt(variance + epsilon)
         out = fused.normalize_by_statistics(x, mean, inv_std, scale, bias, libraries=libraries)
+    elif _has_no_spread(x):
+        out, saved_mean, inv_std = x, ir.full_like(mean, 0), ir.full_like(variance, 0)
     else:
         out, saved_mean, batch_variance, inv_std = fused.batch_norm(
             x, scale, bias, epsilon=epsilon, libraries=libraries
@@ -68,15 +79,20 @@ def batch_norm_grad(
     data_format: str,
     is_test: bool,
     use_global_stats: bool,
+    trainable_statistics: bool = False,
     use_onednn: bool = False,
     use_cudnn: bool = False,
 ) -> Outputs:
     libraries = _asked_for(onednn=use_onednn, cudnn=use_cudnn)
     x, dy = (images.channels_first(value, data_format) for value in (x, out_grad))
     mean, inv_std = saved_mean, saved_variance
-    if frozen := use_global_stats or is_test:
-        assert mean_out and variance_out
+    if frozen := use_global_stats or (is_test and not trainable_statistics):
+        if mean_out is None or variance_out is None:
+            raise Unsupported("the running statistics are missing")
         mean, inv_std = mean_out, ir.rsqrt(variance_out + epsilon)
+    elif _has_no_spread(x):
+        zeros = ir.full([x.shape[1]], 0, x.dtype)
+        return {"x_grad": out_grad, "scale_grad": zeros, "bias_grad": zeros}
     dx, dscale, dbias = fused.batch_norm_grad(
         x, dy, mean, inv_std, scale, frozen=frozen, libraries=libraries
     )
@@ -209,3 +225,35 @@ def instance_norm_grad(
 ) -> Outputs:
     groups = _Groups.of_channels(x, x.shape[1])
     return groups.gradients(x, y_grad, saved_mean, saved_variance, scale)
+
+
+def _neighbour_sums(x: Value, n: int, data_format: str) -> Value:
+    """Over the `n` channels around each."""
+    ir.expect(n % 2 == 1, f"a window of {n} channels has no middle")
+    axis = -1 if images.is_channels_last(data_format) else 1
+    around = Sliding((1,), (1,), (n // 2,), (n // 2,))
+    return ir.move_axis(
+        ir.windows.unfold(ir.move_axis(x, axis, -1), (n,), around).sum(-1), -1, axis
+    )
+
+
+@translates("lrn")
+def lrn(x: Value, *, n: int, k: float, alpha: float, beta: float, data_format: str) -> Outputs:
+    energy = _neighbour_sums(x * x, n, data_format) * alpha + k
+    return {"out": x * ir.power(energy, -beta), "mid_out": energy}
+
+
+@translates("lrn_grad")
+def lrn_grad(
+    x: Value,
+    out: Value,
+    mid_out: Value,
+    out_grad: Value,
+    *,
+    n: int,
+    alpha: float,
+    beta: float,
+    data_format: str,
+) -> Value:
+    through_energy = _neighbour_sums(out_grad * out / mid_out, n, data_format) * x
+    return out_grad * ir.power(mid_out, -beta) - through_energy * (2 * alpha * beta)

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from paddle_bridge import ir
 from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
 
 from . import images
-from .registry import Ints, require, translates
+from .registry import Ints, Outputs, translates
+
+_EMPTY_MAXIMUM = float(np.finfo(np.float32).min)  # in Paddle, whatever the type
 
 
 class _Geometry(NamedTuple):
@@ -14,10 +18,17 @@ class _Geometry(NamedTuple):
     sliding: Sliding
     counted_padding: Shape
 
+    def floored(self, maxima: Value) -> Value:
+        """Makes finite the maximum of any window that lies wholly in the padding."""
+        sides = zip(self.window * 2, self.sliding.pad_before + self.sliding.pad_after, strict=True)
+        if all(dims.is_nonnegative(k - 1 - padding) for k, padding in sides):
+            return maxima
+        return ir.maximum(maxima, _EMPTY_MAXIMUM)
+
 
 def _geometry(
     image: Shape,
-    kernel_size: Ints,
+    kernel_size: Shape,
     strides: Ints,
     paddings: Ints,
     padding_algorithm: str,
@@ -25,36 +36,29 @@ def _geometry(
     exclusive: bool,
     global_pooling: bool,
     adaptive: bool,
-) -> _Geometry:
+) -> _Geometry | None:
+    """None for adaptive windows that do not simply tile the image."""
     ones, zeros = (1,) * len(image), (0,) * len(image)
+    ir.expect(global_pooling or len(kernel_size) == len(image), "the window has the wrong rank")
     if global_pooling or (adaptive and kernel_size == ones):
         return _Geometry(image, Sliding(ones, ones, zeros, zeros), zeros * 2)
     if adaptive:
-        sizes = [n for n in image if isinstance(n, int)]
-        steps = tuple(n // count for n, count in zip(sizes, kernel_size, strict=False))
-        even = tuple(step * count for step, count in zip(steps, kernel_size, strict=False)) == image
-        require(even, "adaptive windows of unequal sizes are not supported")
-        return _Geometry(steps, Sliding(steps, ones, zeros, zeros), zeros * 2)
+        for size in (*image, *kernel_size):
+            ir.assume_nonnegative(size - 1, f"cannot pool {list(image)} to {list(kernel_size)}")
+        tiles = [(n // count, n % count) for n, count in zip(image, kernel_size, strict=True)]
+        steps = tuple(step for step, rest in tiles if isinstance(step, int) and rest == 0)
+        even = len(steps) == len(image)
+        return _Geometry(steps, Sliding(steps, ones, zeros, zeros), zeros * 2) if even else None
     sliding = images.sliding(image, kernel_size, strides, paddings, padding_algorithm)
     counted = zeros * 2 if exclusive else sliding.pad_before * 2
-    if ceil_mode:
-        sides = zip(image, kernel_size, strides, sliding.pad_before, sliding.pad_after, strict=True)
-        after = tuple(
-            dims.ceil_div(n + low + high - k, stride) * stride + k - n - low
-            for n, k, stride, low, high in sides
-        )
-        sliding = sliding._replace(pad_after=after)
-    for k, low, high in zip(kernel_size, sliding.pad_before, sliding.pad_after, strict=True):
-        for padding in (low, high):
-            ir.assume_nonnegative(k - 1 - padding, "a window lies wholly in the padding")
-    return _Geometry(kernel_size, sliding, counted)
+    return _Geometry(kernel_size, images.fitted(sliding, image, kernel_size, ceil_mode), counted)
 
 
 @translates("pool2d", "pool3d")
 def pool(
     x: Value,
     *,
-    kernel_size: Ints,
+    kernel_size: Shape,
     strides: Ints,
     paddings: Ints,
     padding_algorithm: str,
@@ -66,14 +70,19 @@ def pool(
     data_format: str,
 ) -> Value:
     x = images.channels_first(x, data_format)
-    window, sliding, counted = _geometry(
+    geometry = _geometry(
         x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
         ceil_mode, exclusive, global_pooling, adaptive,
     )  # fmt: skip
-    if pooling_type == "max":
-        out = fused.max_pool(x, window=window, sliding=sliding)
-    else:
-        out = fused.avg_pool(x, window=window, sliding=sliding, counted_padding=counted)
+    match pooling_type, geometry:
+        case "max", _Geometry(window, sliding) as geometry:
+            out = geometry.floored(fused.max_pool(x, window=window, sliding=sliding))
+        case "max", _:
+            out = fused.adaptive_max_pool(x, counts=kernel_size).out
+        case _, _Geometry(window, sliding, counted):
+            out = fused.avg_pool(x, window=window, sliding=sliding, counted_padding=counted)
+        case _:
+            out = fused.adaptive_avg_pool(x, counts=kernel_size)
     return images.in_format(out, data_format)
 
 
@@ -83,7 +92,7 @@ def pool_grad(
     out: Value,
     out_grad: Value,
     *,
-    kernel_size: Ints,
+    kernel_size: Shape,
     strides: Ints,
     paddings: Ints,
     padding_algorithm: str,
@@ -95,17 +104,74 @@ def pool_grad(
     data_format: str,
 ) -> Value:
     x, out, dy = (images.channels_first(value, data_format) for value in (x, out, out_grad))
-    window, sliding, counted = _geometry(
-        x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
+    image = x.shape[2:]
+    geometry = _geometry(
+        image, kernel_size, strides, paddings, padding_algorithm,
         ceil_mode, exclusive, global_pooling, adaptive,
     )  # fmt: skip
-    dy = ir.with_shape(dy, (*x.shape[:2], *sliding.positions(x.shape[2:], window)))
-    if pooling_type == "max":
-        dx = fused.max_pool_grad(x, out, dy, window=window, sliding=sliding)
-    elif window == x.shape[2:] and dy.shape[2:] == (1,) * len(window) and not any(paddings):
-        dx = (dy / dims.product(window)).broadcast_to(x.shape)
-    else:
-        dx = fused.avg_pool_grad(
-            dy, image=x.shape[2:], window=window, sliding=sliding, counted_padding=counted
-        )
+    out, dy = (_as_pooled(value, x, geometry, kernel_size) for value in (out, dy))
+    match pooling_type, geometry:
+        case "max", _Geometry(window, sliding):
+            dx = fused.max_pool_grad(x, out, dy, window=window, sliding=sliding)
+        case "max", _:
+            index = fused.adaptive_max_pool(x, counts=kernel_size).pixel
+            dx = fused.adaptive_max_pool_grad(index, dy, image=image)
+        case _, _Geometry(window, sliding, counted):
+            dx = fused.avg_pool_grad(
+                dy, image=image, window=window, sliding=sliding, counted_padding=counted
+            )
+        case _:
+            dx = fused.adaptive_avg_pool_grad(dy, image=image)
     return images.in_format(dx, data_format)
+
+
+def _as_pooled(value: Value, x: Value, geometry: _Geometry | None, counts: Shape) -> Value:
+    """`value`, which must have the shape that pooling `x` gives."""
+    sides = geometry.sliding.positions(x.shape[2:], geometry.window) if geometry else counts
+    return ir.with_shape(value, (*x.shape[:2], *sides))
+
+
+@translates("max_pool2d_with_index", "max_pool3d_with_index")
+def max_pool_with_index(
+    x: Value,
+    *,
+    kernel_size: Ints,
+    strides: Ints,
+    paddings: Ints,
+    global_pooling: bool,
+    adaptive: bool,
+    ceil_mode: bool = False,
+) -> Outputs:
+    geometry = _geometry(
+        x.shape[2:], kernel_size, strides, paddings, "", ceil_mode, True, global_pooling, adaptive
+    )
+    if geometry is None:
+        out, index = fused.adaptive_max_pool(x, counts=kernel_size)
+        return {"out": out, "mask": index}
+    out, index = fused.max_pool_with_index(x, window=geometry.window, sliding=geometry.sliding)
+    return {"out": geometry.floored(out), "mask": index}
+
+
+@translates("max_pool2d_with_index_grad", "max_pool3d_with_index_grad")
+def max_pool_with_index_grad(
+    x: Value,
+    mask: Value,
+    out_grad: Value,
+    *,
+    kernel_size: Ints,
+    strides: Ints,
+    paddings: Ints,
+    global_pooling: bool,
+    adaptive: bool,
+    ceil_mode: bool = False,
+) -> Value:
+    image = x.shape[2:]
+    geometry = _geometry(
+        image, kernel_size, strides, paddings, "", ceil_mode, True, global_pooling, adaptive
+    )
+    index, dy = (_as_pooled(value, x, geometry, kernel_size) for value in (mask, out_grad))
+    if geometry is None:
+        return fused.adaptive_max_pool_grad(index, dy, image=image)
+    return fused.max_pool_with_index_grad(
+        index, dy, image=image, window=geometry.window, sliding=geometry.sliding
+    )

@@ -1,29 +1,40 @@
 """Softmax and cross entropy."""
 
+from collections.abc import Callable
+
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, fused
+from paddle_bridge.ir.fused.softmax import negative_log_likelihood, one_hot, unless_ignored
 
 from .registry import Outputs, require, translates
+
+_LOG_OF_ZERO = -1e20  # in Paddle's cross entropy of probabilities
+
+
+def _along_axis(op: Callable[..., Value], axis: int, x: Value, *others: Value) -> Value:
+    """A scalar is a row of one."""
+    rows = [ir.with_shape(value, x.shape).reshape(x.shape or [1]) for value in (x, *others)]
+    return op(*rows, axis=rows[0].axis(axis)).reshape(x.shape)
 
 
 @translates("softmax")
 def softmax(x: Value, *, axis: int) -> Value:
-    return fused.softmax(x, axis=x.axis(axis))
+    return _along_axis(fused.softmax, axis, x)
 
 
 @translates("softmax_grad")
 def softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
-    return fused.softmax_grad(out, out_grad, axis=out.axis(axis))
+    return _along_axis(fused.softmax_grad, axis, out, out_grad)
 
 
 @translates("log_softmax")
 def log_softmax(x: Value, *, axis: int) -> Value:
-    return fused.log_softmax(x, axis=x.axis(axis))
+    return _along_axis(fused.log_softmax, axis, x)
 
 
 @translates("log_softmax_grad")
 def log_softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
-    return fused.log_softmax_grad(out, out_grad, axis=out.axis(axis))
+    return _along_axis(fused.log_softmax_grad, axis, out, out_grad)
 
 
 def check_classes(label: Value, classes: ir.Dim, ignore_index: int) -> None:
@@ -37,14 +48,15 @@ def check_classes(label: Value, classes: ir.Dim, ignore_index: int) -> None:
 def cross_entropy_with_softmax(
     input: Value, label: Value, *, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> Outputs:
-    require(use_softmax, "use_softmax=False is not supported")
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
+    axis = input.axis(axis)
     if not soft_label:
         check_classes(label, input.shape[axis], ignore_index)
-    outputs = fused.softmax_cross_entropy(
-        input, label, axis=input.axis(axis), ignore_index=ignore_index
-    )
-    return outputs._asdict()
+    if use_softmax:
+        outputs = fused.softmax_cross_entropy(input, label, axis=axis, ignore_index=ignore_index)
+        return outputs._asdict()
+    logs = ir.maximum(ir.log(input), _LOG_OF_ZERO)
+    return {"softmax": input, "loss": negative_log_likelihood(logs, label, axis, ignore_index)}
 
 
 @translates("cross_entropy_with_softmax_grad")
@@ -58,8 +70,13 @@ def cross_entropy_with_softmax_grad(
     ignore_index: int,
     axis: int,
 ) -> Value:
-    require(use_softmax, "use_softmax=False is not supported")
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
-    return fused.softmax_cross_entropy_grad(
-        softmax, label, loss_grad, axis=softmax.axis(axis), ignore_index=ignore_index
-    )
+    axis = softmax.axis(axis)
+    if use_softmax:
+        return fused.softmax_cross_entropy_grad(
+            softmax, label, loss_grad, axis=axis, ignore_index=ignore_index
+        )
+    slope = -loss_grad / softmax
+    if soft_label:
+        return ir.where(ir.equal(label, 0), 0, label * slope)
+    return unless_ignored(ir.where(one_hot(label, softmax, axis), slope, 0), label, ignore_index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from . import dims, views
@@ -61,8 +62,8 @@ def fold(windows: Value, image: Shape, sliding: Sliding) -> Value:
     positions, window = windows.shape[-2 * rank : -rank], windows.shape[-rank:]
     # Without dilation, a pixel meets only every stride-th entry of the window.
     overlaps = [
-        k if dilation > 1 else dims.ceil_div(k, stride)
-        for k, stride, dilation in zip(window, sliding.strides, sliding.dilations, strict=True)
+        k if dilation > 1 else 1 if count == 1 else dims.ceil_div(k, stride)
+        for count, k, stride, dilation, *_ in zip(positions, window, *sliding, strict=True)
     ]
     shape = (*batch, *image, *overlaps)
     i = dims.indices(shape)
@@ -76,6 +77,10 @@ def fold(windows: Value, image: Shape, sliding: Sliding) -> Value:
             position.append(start // stride)
             entry.append(overlap)
             valid.append(-(start % stride))
+        elif positions[axis] == 1:
+            position.append(0)
+            entry.append(pixel)
+            valid.append(window[axis] - 1 - pixel)
         else:
             position.append(pixel // stride - overlap)
             entry.append(pixel % stride + overlap * stride)
@@ -83,3 +88,30 @@ def fold(windows: Value, image: Shape, sliding: Sliding) -> Value:
         valid += [position[-1], positions[axis] - 1 - position[-1]]
     landed = views.reindex(windows, shape, (*i[: len(batch)], *position, *entry), valid)
     return landed.sum(range(-rank, 0))
+
+
+def unfold_adaptive(x: Value, counts: Shape, fill: float = 0) -> Value:
+    """`[..., *image]` as `[..., *counts, *window]`, with `fill` where a window is a smaller one.
+
+    Pixel `p` is in window `w` just if pixel `w` would be in window `p` with the sizes swapped, so
+    this also finds the windows that each pixel lies in.
+    """
+    rank = len(counts)
+    batch, image = x.shape[:-rank], x.shape[-rank:]
+    shape = (*batch, *counts, *map(_widest_span, image, counts))
+    i = dims.indices(shape)
+    spans = list(map(adaptive_span, i[len(batch) : x.rank], image, counts))
+    pixel = [start + entry for (start, _), entry in zip(spans, i[x.rank :], strict=True)]
+    inside = [end - 1 - p for (_, end), p in zip(spans, pixel, strict=True)]
+    return views.reindex(x, shape, (*i[: len(batch)], *pixel), inside, fill)
+
+
+def adaptive_span(position: Dim, size: Dim, count: Dim) -> tuple[Dim, Dim]:
+    """The pixels that one of `count` equal parts of `size` touches, as a start and an end."""
+    return position * size // count, dims.ceil_div((position + 1) * size, count)
+
+
+def _widest_span(size: Dim, count: Dim) -> Dim:
+    if isinstance(size, int) and isinstance(count, int):
+        return dims.ceil_div(size + count - math.gcd(size, count), count)
+    return size if count == 1 else dims.ceil_div(size + count - 1, count)

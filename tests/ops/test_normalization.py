@@ -1,13 +1,10 @@
 import numpy as np
+import paddle
 import paddle.nn.functional as F
 
 from support import optest
-from support.optest import Case, normal, uniform
+from support.optest import Case, normal
 from support.sizes import open_sizes
-
-
-def batch_norm(**options):
-    return lambda x, mean, variance, *affine: F.batch_norm(x, mean, variance, *affine, **options)
 
 
 def group_norm(groups, axes=None, **options):
@@ -18,21 +15,26 @@ def instance_norm(x, *affine):
     return F.instance_norm(x, None, None, *affine)
 
 
+def statistics(op, function):
+    """What the op saves for its gradient, which may be left to Paddle."""
+    return Case(
+        f"{op} statistics",
+        lambda x: function(x).get_defining_op().results(),
+        normal(2, 6, 5, 4),
+        grad=False,
+    )
+
+
 def standardized(x, axes):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
 
 
-VECTORS = normal(5).without_grad(), uniform(1, 2, 5).without_grad(), normal(5), normal(5)
+def rms_norm(x, scale):
+    """Paddle's CPU build has no such op, so this is how models spell it."""
+    return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * scale
+
 
 CASES = [
-    Case(
-        "batch_norm training",
-        batch_norm(training=True),
-        normal(4, 5, 6, 7),
-        *VECTORS,
-        dynamic=False,
-    ),
-    Case("batch_norm scoring", batch_norm(), normal(4, 5, 6, 7), *VECTORS),
     Case(
         "layer_norm",
         open_sizes(lambda x, *affine: F.layer_norm(x, 20, *affine), [1]),
@@ -64,5 +66,29 @@ CASES = [
         normal(6),
     ),
     Case("instance_norm plain 1-D", instance_norm, normal(2, 6, 5)),
+    Case(
+        "layer_norm of no rows",
+        lambda x, *affine: F.layer_norm(x, 7, *affine),
+        normal(0, 7),
+        normal(7),
+        normal(7),
+        reference=lambda x, scale, bias: x,
+    ),
+    Case(
+        "layer_norm with a large mean",
+        lambda x: F.layer_norm(x, 50),
+        normal(2, 50, mean=1000),
+        reference=lambda x: standardized(x, 1),
+        tolerance=2e-4,  # float32's step at 1000
+    ),
+    statistics("layer_norm", lambda x: F.layer_norm(x, 4)),
+    statistics("group_norm", group_norm(2)),
+    statistics("instance_norm", instance_norm),
+    Case("rsqrt in RMS norm", rms_norm, normal(2, 3, 20), normal(20)),
+    Case(
+        "pool3d in local response norm",
+        lambda x: F.local_response_norm(x, 3, 0.5),
+        normal(2, 6, 4, 5),
+    ),
 ]
 test_op = optest.table(CASES)

@@ -9,7 +9,18 @@ from .normalization import (
     layer_norm_grad,
     normalize_by_statistics,
 )
-from .pooling import avg_pool, avg_pool_grad, max_pool, max_pool_grad
+from .pooling import (
+    adaptive_avg_pool,
+    adaptive_avg_pool_grad,
+    adaptive_max_pool,
+    adaptive_max_pool_grad,
+    avg_pool,
+    avg_pool_grad,
+    max_pool,
+    max_pool_grad,
+    max_pool_with_index,
+    max_pool_with_index_grad,
+)
 from .resampling import resample, resample_grad
 from .softmax import (
     log_softmax,

@@ -37,7 +37,7 @@ def batch_norm(
         variance = elementwise.maximum((wide * wide).mean(_all_but_channels(x)) - mean * mean, 0)
     mean, variance = mean.astype(x.dtype), variance.astype(x.dtype)
     inv_std = elementwise.rsqrt(variance + epsilon)
-    out = normalize_by_statistics(x, mean, inv_std, scale, bias)
+    out = normalize_by_statistics(x, mean, inv_std, scale, bias, libraries=libraries)
     return NormOutputs(out, mean, variance, inv_std)
 
 

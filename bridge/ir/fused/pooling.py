@@ -1,11 +1,14 @@
 """Pooling over the trailing axes of `[batch, channel, *image]`."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from .. import dims, elementwise, sources, views
 from ..dims import Shape
 from ..dtypes import DType
 from ..fused_op import fused_op
 from ..graph import Value
-from ..windows import Sliding, fold, unfold
+from ..windows import Sliding, adaptive_span, fold, unfold, unfold_adaptive
 
 
 @fused_op
@@ -40,6 +43,70 @@ def avg_pool_grad(
 ) -> Value:
     share = dy / _counts(image, window, sliding, counted_padding).astype(dy.dtype)
     return fold(_per_window(share, window).broadcast_to((*share.shape, *window)), image, sliding)
+
+
+class Maxima(NamedTuple):
+    out: Value
+    pixel: Value  # the index of each first maximum in its flattened image; -1 for an empty window
+
+
+@fused_op
+def max_pool_with_index(x: Value, *, window: Shape, sliding: Sliding) -> Maxima:
+    return _maxima(x, lambda image, fill: unfold(image, window, sliding, fill))
+
+
+@fused_op
+def max_pool_with_index_grad(
+    index: Value, dy: Value, *, image: Shape, window: Shape, sliding: Sliding
+) -> Value:
+    pixels = unfold(_pixel_numbers(image), window, sliding, -1)
+    won = elementwise.equal(pixels, _per_window(index, window))
+    return fold(elementwise.where(won, _per_window(dy, window), 0), image, sliding)
+
+
+@fused_op
+def adaptive_max_pool(x: Value, *, counts: Shape) -> Maxima:
+    return _maxima(x, lambda image, fill: unfold_adaptive(image, counts, fill))
+
+
+@fused_op
+def adaptive_max_pool_grad(index: Value, dy: Value, *, image: Shape) -> Value:
+    pixels = _per_window(_pixel_numbers(image), image)
+    won = elementwise.equal(pixels, unfold_adaptive(index, image, -1))
+    return elementwise.where(won, unfold_adaptive(dy, image), 0).sum(_last(image))
+
+
+@fused_op
+def adaptive_avg_pool(x: Value, *, counts: Shape) -> Value:
+    sums = unfold_adaptive(x, counts).sum(_last(counts))
+    return sums / _adaptive_areas(x.shape[2:], counts).astype(x.dtype)
+
+
+@fused_op
+def adaptive_avg_pool_grad(dy: Value, *, image: Shape) -> Value:
+    share = dy / _adaptive_areas(image, dy.shape[2:]).astype(dy.dtype)
+    return unfold_adaptive(share, image).sum(_last(image))
+
+
+def _maxima(x: Value, windows_of: Callable[[Value, float], Value]) -> Maxima:
+    image, nowhere = x.shape[2:], DType.int32.highest
+    windows = windows_of(x, x.dtype.lowest)
+    out = windows.max(_last(image))
+    is_nan = elementwise.not_equal(windows, windows)
+    is_maximum = elementwise.equal(windows, _per_window(out, image)) | is_nan
+    pixels = windows_of(_pixel_numbers(image), nowhere)
+    first = elementwise.where(is_maximum, pixels, nowhere).min(_last(image))
+    return Maxima(out, elementwise.where(first < nowhere, first, -1))
+
+
+def _pixel_numbers(image: Shape) -> Value:
+    number = dims.flatten_index(dims.indices(image), image)
+    return sources.INDEX(expression=number, shape=image).astype(DType.int32)
+
+
+def _adaptive_areas(image: Shape, counts: Shape) -> Value:
+    spans = map(adaptive_span, dims.indices(counts), image, counts)
+    return sources.INDEX(expression=dims.product(end - start for start, end in spans), shape=counts)
 
 
 def _last(window: Shape) -> range:

@@ -2,15 +2,24 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import elementwise, sources, views
 from ..dtypes import DType
 from ..fused_op import fused_op
 from ..graph import Value
 
+# Paddle takes no logit to be further than this below the largest. So no probability is zero, and
+# scripts that take its logarithm rely on that.
+FLOOR = -64.0
+# A logit below this is a mask and not a score. It keeps the floor even in logarithms, where it
+# would otherwise outweigh the tiny probability that an entropy multiplies it by.
+MASK = -1e20
+
 
 @fused_op
 def softmax(x: Value, *, axis: int) -> Value:
-    exponentials = elementwise.exp(x - x.max(axis, keepdims=True))
+    exponentials = elementwise.exp(elementwise.maximum(_shifted(x, axis), FLOOR))
     return exponentials / exponentials.sum(axis, keepdims=True)
 
 
@@ -21,13 +30,20 @@ def softmax_grad(out: Value, dy: Value, *, axis: int) -> Value:
 
 @fused_op
 def log_softmax(x: Value, *, axis: int) -> Value:
-    shifted = x - x.max(axis, keepdims=True)
-    return shifted - elementwise.log(elementwise.exp(shifted).sum(axis, keepdims=True))
+    shifted = _shifted(x, axis)
+    floored = elementwise.maximum(shifted, FLOOR)
+    total = elementwise.exp(floored).sum(axis, keepdims=True)
+    return elementwise.where(x < MASK, floored, shifted) - elementwise.log(total)
 
 
 @fused_op
 def log_softmax_grad(out: Value, dy: Value, *, axis: int) -> Value:
     return dy - elementwise.exp(out) * dy.sum(axis, keepdims=True)
+
+
+def _shifted(x: Value, axis: int) -> Value:
+    """The shift is finite, so that a row of nothing but -inf comes out uniform and not as NaN."""
+    return x - elementwise.maximum(x.max(axis, keepdims=True), float(np.finfo(x.dtype.numpy).min))
 
 
 class CrossEntropyOutputs(NamedTuple):
@@ -62,9 +78,7 @@ def negative_log_likelihood(
     shape = log_probabilities.shape
     if label.dtype.is_float:
         weights = views.with_shape(label, shape, "the label")
-        # A class of no weight adds nothing, even where its probability is zero.
-        terms = elementwise.where(elementwise.equal(weights, 0), 0, weights * log_probabilities)
-        return -terms.sum(axis, keepdims=True)
+        return -(weights * log_probabilities).sum(axis, keepdims=True)
     label = views.with_shape(label, views.replaced(shape, axis, 1), "the label")
     picked = elementwise.where(one_hot(label, log_probabilities, axis), log_probabilities, 0)
     return unless_ignored(-picked.sum(axis, keepdims=True), label, ignore_index)
