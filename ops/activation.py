@@ -5,6 +5,7 @@ import math
 from paddle_bridge import ir
 from paddle_bridge.ir import Value
 
+from .joining import cut
 from .registry import Outputs, translates
 
 _GELU_SLOPE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -59,6 +60,27 @@ def silu(x: Value) -> Value:
 def silu_grad(x: Value, out: Value | None, out_grad: Value) -> Value:
     gate = sigmoid(x)
     return out_grad * (gate * (1 + x * (1 - gate)))
+
+
+def _gate_and_content(x: Value, y: Value | None) -> tuple[Value, Value]:
+    """Without `y`, they are the halves of `x`."""
+    if y:
+        return x, ir.with_shape(y, x.shape)
+    gate, content = cut(x, -1, [x.shape[x.axis(-1)] // 2] * 2)
+    return gate, content
+
+
+@translates("swiglu")
+def swiglu(x: Value, y: Value | None) -> Value:
+    gate, content = _gate_and_content(x, y)
+    return silu(gate) * content
+
+
+@translates("swiglu_grad")
+def swiglu_grad(x: Value, y: Value | None, out_grad: Value) -> Outputs:
+    gate, content = _gate_and_content(x, y)
+    dx, dy = silu_grad(gate, None, out_grad * content), out_grad * silu(gate)
+    return {"x_grad": dx, "y_grad": dy} if y else {"x_grad": ir.concat([dx, dy], -1)}
 
 
 def _gelu_gate(x: Value, approximate: bool) -> Value:

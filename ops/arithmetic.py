@@ -1,10 +1,10 @@
-"""Elementwise arithmetic on several tensors, with broadcasting."""
+"""Arithmetic. It is elementwise, with broadcasting."""
 
 import functools
 import operator
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Value
+from paddle_bridge.ir import DType, Value
 
 from .registry import Outputs, require, scalar, translates
 
@@ -24,7 +24,7 @@ def _unbroadcast(gradient: Value, operand: Value, other: Value) -> Value:
 
 @translates("add")
 def add(x: Value, y: Value) -> Value:
-    return x + y
+    return x | y if x.dtype is DType.bool else x + y
 
 
 @translates("add_grad")
@@ -44,7 +44,7 @@ def subtract_grad(x: Value, y: Value, out_grad: Value, *, axis: int) -> Outputs:
 
 @translates("multiply")
 def multiply(x: Value, y: Value) -> Value:
-    return x * y
+    return x & y if x.dtype is DType.bool else x * y
 
 
 @translates("multiply_grad")

@@ -1,4 +1,4 @@
-"""Ops that make a tensor, or copy one."""
+"""Making and copying tensors."""
 
 import math
 from typing import Any
@@ -81,6 +81,15 @@ def arange(start: Value, end: Value, step: Value, *, dtype: DType) -> Value:
     positions = ir.iota([dims.maximum(count, 0)], 0)
     exact = positions.astype(DType.float64) if dtype.is_float else positions
     return ir.elementwise.cast(exact * stride + first, dtype)
+
+
+@translates("linspace")
+def linspace(start: Value, stop: Value, *, number: Dim, dtype: DType) -> Value:
+    require(dtype.is_float, f"{dtype} is not supported")
+    ir.assume_nonnegative(number, f"cannot make {number} elements")
+    first, last = (scalar(end, dtype).astype(DType.float64) for end in (start, stop))
+    share = ir.iota([number], 0).astype(DType.float64) / dims.maximum(number - 1, 1)
+    return (first * (1 - share) + last * share).astype(dtype)
 
 
 @translates("assign_value")

@@ -1,4 +1,4 @@
-"""Reading and writing at positions that a tensor gives. One that is out of range is an error."""
+"""Indexing by a tensor. An index that is out of range is an error."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims

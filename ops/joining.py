@@ -1,4 +1,4 @@
-"""Joining tensors along an axis, and cutting them apart."""
+"""Joining and splitting."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from paddle_bridge.ir import Dim, Shape, Value, dims
 from .registry import Outputs, Unsupported, translates
 
 
-def _cut(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+def cut(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
     problem = f"cannot cut axis {axis} of {x.type} into {list(lengths)}"
     ir.assume_equal(dims.total(lengths), x.shape[x.axis(axis)], problem)
     pieces: list[Value] = []
@@ -27,19 +27,19 @@ def concat(x: list[Value], *, axis: int) -> Value:
 
 @translates("concat_grad")
 def concat_grad(x: list[Value], out_grad: Value, *, axis: int) -> Outputs:
-    return {"x_grad": _cut(out_grad, axis, [piece.shape[axis] for piece in x])}
+    return {"x_grad": cut(out_grad, axis, [piece.shape[axis] for piece in x])}
 
 
 @translates("split")
 def split(x: Value, *, sections: Shape, axis: int) -> Outputs:
     """A -1 stands for all that is left."""
     rest = x.shape[x.axis(axis)] - dims.total(n for n in sections if n != -1)
-    return {"out": _cut(x, axis, [rest if n == -1 else n for n in sections])}
+    return {"out": cut(x, axis, [rest if n == -1 else n for n in sections])}
 
 
 @translates("split_with_num")
 def split_with_num(x: Value, *, num: int, axis: int) -> Outputs:
-    return {"out": _cut(x, axis, [x.shape[x.axis(axis)] // num] * num)}
+    return {"out": cut(x, axis, [x.shape[x.axis(axis)] // num] * num)}
 
 
 @translates("stack")
@@ -49,7 +49,7 @@ def stack(x: list[Value], *, axis: int) -> Value:
 
 def _layers(x: Value, axis: int, count: int) -> list[Value]:
     shape = [n for a, n in enumerate(x.shape) if a != x.axis(axis)]
-    return [layer.reshape(shape) for layer in _cut(x, axis, [1] * count)]
+    return [layer.reshape(shape) for layer in cut(x, axis, [1] * count)]
 
 
 @translates("stack_grad")

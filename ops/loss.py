@@ -1,4 +1,4 @@
-"""Losses, but for cross entropy of logits. Paddle builds the simplest from arithmetic."""
+"""Losses. Paddle builds the simplest from arithmetic, and that of logits is with softmax."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Shape, Value

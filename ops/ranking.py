@@ -1,4 +1,4 @@
-"""Ops that rank elements, and the metric built on them."""
+"""Ranking, and the metric built on it."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Value

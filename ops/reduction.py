@@ -6,7 +6,7 @@ from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, dims
 
 from .arithmetic import power
-from .registry import Ints, translates
+from .registry import Ints, Outputs, translates
 from .unary import sign
 
 
@@ -164,3 +164,16 @@ def frobenius_norm_grad(
 ) -> Value:
     factor = ir.where(ir.equal(out, 0), 0, out_grad / out)
     return x * spread(factor, x, reduced_axes(x, axis, reduce_all))
+
+
+@translates("norm")
+def norm(x: Value, *, axis: int, epsilon: float) -> Outputs:
+    """Scales vectors to unit length."""
+    length = ir.sqrt((x * x).sum(axis, keepdims=True) + epsilon)
+    return {"out": x / length, "norm": length}
+
+
+@translates("norm_grad")
+def norm_grad(x: Value, norm: Value, out_grad: Value, *, axis: int) -> Value:
+    unit = x / norm
+    return (out_grad - unit * (unit * out_grad).sum(axis, keepdims=True)) / norm

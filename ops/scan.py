@@ -15,8 +15,8 @@ def _running_sums(x: Value, levels: int) -> Value:
     *batch, length = x.shape
     if levels == 0 or (isinstance(length, int) and length <= BLOCK):
         shape = (*batch, length, length)
-        *outer, position, term = dims.indices(shape)
-        return ir.reindex(x, shape, (*outer, term), [position - term]).sum(-1)
+        *outer, term, position = dims.indices(shape)
+        return ir.reindex(x, shape, (*outer, term), [position - term]).sum(-2)
     count = dims.ceil_div(length, BLOCK)
     blocks = ir.pad(x, [0], [count * BLOCK - length]).reshape((*batch, count, BLOCK))
     earlier = _delayed(_running_sums(blocks.sum(-1), levels - isinstance(length, dims.Poly)))

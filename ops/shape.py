@@ -1,4 +1,4 @@
-"""Ops that change a tensor's shape or the order of its axes, or repeat it."""
+"""Shapes, the order of axes, and repetition."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Shape, Value, dims

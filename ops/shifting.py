@@ -1,4 +1,4 @@
-"""Ops that move elements along an axis, pad them or mask them by position.
+"""Shifts, padding and triangles.
 
 The gradients are views, so the loop that adds a value's gradients reads them where they are.
 """
@@ -53,7 +53,9 @@ def pad(x: Value, *, paddings: Shape, pad_value: float) -> Value:
 
 
 @translates("pad_grad")
-def pad_grad(x: Value, out_grad: Value, pad_value: Value | None, *, paddings: Shape) -> Value:
+def pad_grad(
+    x: Value | None, out_grad: Value, pad_value: Value | None, *, paddings: Shape
+) -> Value:
     return pad(out_grad, paddings=tuple(-amount for amount in paddings), pad_value=0)
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing evenly spaced parts of a tensor."""
+"""Slices. Each is a view, and so is its gradient."""
 
 from __future__ import annotations
 

@@ -10,7 +10,8 @@ from .registry import require, translates
 
 @translates("sign")
 def sign(x: Value) -> Value:
-    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    """Zero and NaN stay."""
+    return ir.where(x > 0, 1, ir.where(x < 0, -1, x))
 
 
 @translates("abs")

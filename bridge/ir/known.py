@@ -17,7 +17,7 @@ MAX_ELEMENTS = 64
 _MAX_DEPTH = 32
 
 # The ops that can also work on arrays of symbolic sizes.
-_MOVES = {"full", "reshape", "transpose", "broadcast", "reindex", "concat", "select", "gather"}
+_MOVES = {"full", "reshape", "transpose", "broadcast", "reindex", "concat", "select"}
 _DIM_ARITHMETIC = {
     "add": np.add,
     "subtract": np.subtract,
@@ -61,7 +61,8 @@ def _compute(value: Value, seen: dict[Value, Array | None], depth: int) -> Array
     if any(array is None for array in operands.values()):
         return None
     arrays = [None if v is None else operands[v] for v in node.inputs]
-    if not any(array is not None and array.dtype == object for array in arrays) or name in _MOVES:
+    symbolic = [array is not None and array.dtype == object for array in arrays]
+    if not any(symbolic) or name in _MOVES or (name == "gather" and not symbolic[1]):
         with np.errstate(all="ignore"):
             result = np.asarray(apply(node, arrays, {}))
     elif value.dtype.is_integer and name in _DIM_ARITHMETIC:

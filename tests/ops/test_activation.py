@@ -3,6 +3,7 @@ from functools import partial
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from paddle.incubate.nn.functional import swiglu
 
 from support import optest
 from support.optest import Case, given, normal, whole
@@ -47,6 +48,8 @@ CASES = [
     Case("gelu float64", F.gelu, normal(3, 5, dtype="float64")),
     Case("hardswish of a scalar", F.hardswish, normal()),
     Case("hardswish of nothing", F.hardswish, normal(0, 3)),
+    Case("swiglu", swiglu, normal(3, 20), normal(3, 20)),
+    Case("swiglu of halves", swiglu, normal(3, 20)),
     Case("prelu", F.prelu, whole(2, 3, 4, 5), normal(3), dynamic=False),
     Case("prelu with one slope", F.prelu, normal(4, 5), normal(1), dynamic=False),
     Case(

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 from support import optest
-from support.optest import Case, given, integers, normal, uniform, whole
+from support.optest import Case, booleans, given, integers, normal, uniform, whole
 from support.programs import Program, bridged
 
 LARGE = integers(-(2**61), 2**61, 5, 4)
@@ -16,6 +16,7 @@ CASES = [
     Case("add broadcasting both ways", paddle.add, normal(4, 1, 5), normal(3, 1)),
     Case("add a first size of one", paddle.add, normal(1, 6), normal(5, 6)),
     Case("add large integers", paddle.add, integers(2**60, 2**61, 9), integers(0, 9, 9)),
+    Case("add and multiply booleans", lambda x, y: [x + y, x * y], booleans(20), booleans(20)),
     Case("subtract", paddle.subtract, normal(3, 5), normal(5)),
     Case("multiply", paddle.multiply, normal(2, 3, 4), normal(2, 1, 4)),
     Case("multiply scalars", paddle.multiply, normal(), normal()),

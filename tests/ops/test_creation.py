@@ -34,6 +34,7 @@ CASES = [
     Case("arange of nothing", lambda x: paddle.arange(7, batch(x)), X),
     Case("arange of floats", lambda x: paddle.arange(batch(x), dtype="float32"), X),
     Case("arange of fractions", lambda x: x.sum() + paddle.arange(0, 1, 0.1, "float32"), X),
+    Case("linspace", lambda x: x.sum() + paddle.linspace(-1, 2, 7), X),
     Case("assign", paddle.assign, normal(3, 4)),
     Case("assign_value", lambda x: x + paddle.assign(np.float32([1, 2, 3])), X),
     Case(

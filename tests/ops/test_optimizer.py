@@ -22,8 +22,10 @@ OPTIMIZERS = {
     "adamax": lambda: optimizer.Adamax(0.1),
     "lamb": lambda: optimizer.Lamb(0.1),
     "lamb without decay": lambda: optimizer.Lamb(0.1, 0.0),
-    "sgd clipped by norm": lambda: optimizer.SGD(0.1, grad_clip=nn.ClipGradByNorm(1)),
-    "sgd clipped by global norm": lambda: optimizer.SGD(0.1, grad_clip=nn.ClipGradByGlobalNorm(2)),
+    "clip_by_norm": lambda: optimizer.SGD(0.1, grad_clip=nn.ClipGradByNorm(1)),
+    "squared_l2_norm for the global norm": lambda: optimizer.SGD(
+        0.1, grad_clip=nn.ClipGradByGlobalNorm(2)
+    ),
 }
 
 
@@ -54,7 +56,7 @@ def test_state_follows_stock_paddle(label):
     expected = train(program)
     with bridged() as activity:
         actual = train(program)
-    assert f"{label.split()[0]}_" in activity.offloaded
+    assert label.split()[0] in {op.removesuffix("_") for op in activity.offloaded}
     assert len(expected) >= 3
     for name, value in expected.items():
         assert_close(actual[name], value, what=name)

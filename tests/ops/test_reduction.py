@@ -57,6 +57,7 @@ CASES = [
     Case("p_norm 0", partial(paddle.linalg.vector_norm, p=0, axis=1), whole(4, 9), grad=False),
     Case("p_norm of everything", paddle.linalg.vector_norm, normal(4, 9)),
     Case("p_norm of zeros", F.normalize, given([[0, 0], [3, 4]])),
+    Case("norm", lambda x: paddle._C_ops.norm(x, 1, 1e-10, False)[0], normal(3, 4, 5)),
     Case("frobenius_norm", partial(paddle.norm, p="fro", axis=[1, 2]), normal(3, 4, 5)),
 ]
 test_op = optest.table(CASES)

@@ -19,6 +19,11 @@ CASES = [
     Case("slice beyond the ends", lambda x: paddle.slice(x, [0, 1], [-99, 3], [99, 99]), X),
     Case("slice of nothing", lambda x: x[4:2], X),
     Case("slice by a size", lambda x: x[paddle.shape(x)[0] // 2 :], X),
+    Case(
+        "gather from a shape",
+        lambda x: x.reshape(paddle.shape(x).gather(paddle.to_tensor([2, 0, 1]))),
+        X,
+    ),
     Case("strided_slice", lambda x: x[1::2, ::3], X),
     Case("strided_slice backwards", lambda x: x[::-1, 3:0:-2, -2::-1], X),
     Case("set_value", lambda x: setitem(x + 1, np.s_[1:, ::2], 7.0), X, grad=False),

@@ -19,7 +19,7 @@ CASES = [
     *(row(op, normal(3, 21)) for op in ANYWHERE),
     *(row(op, uniform(0.1, 1.4, 3, 21)) for op in POSITIVE),
     *(row(op, given(np.arange(-12, 13) / 4)) for op in ROUNDING),
-    Case("sign", paddle.sign, whole(20), grad=False),
+    Case("sign", paddle.sign, given([-2, 0, 0.5, np.nan]), grad=False),
     Case("abs", paddle.abs, whole(20)),
     Case("abs of large integers", paddle.abs, integers(-(2**62), 2**62, 20)),
     Case("round to decimals", lambda x: [x.round(1), (x * 100).round(-1)], normal(20)),
