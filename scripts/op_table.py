@@ -1,0 +1,62 @@
+"""Writes docs/ops.md from the registry of translators."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from paddle_bridge.ops.registry import TRANSLATORS
+
+PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
+INTRODUCTION = """\
+# Supported ops
+
+<!-- Written by scripts/op_table.py. -->
+
+The engine runs these {forward} ops and {backward} gradient ops, by their names in Paddle's PIR.
+An in-place form such as `relu_` counts as its plain form. Paddle runs any other op, and
+`FLAGS_bridge_report=1` says which and why.
+
+- Tensors may be `float32`, `float64`, `int64`, `int32`, `int8`, `uint8` or `bool`, with any size
+  open, empty or 0-D. An op on another type stays with Paddle.
+- Axes, shapes and slice bounds must be constants, or computed from the sizes of tensors.
+- An op in the last column has no gradient, or Paddle builds its gradient from other ops. The
+  exception is `set_value`, whose gradient op stays with Paddle.
+
+| Family | With their gradient ops | Alone |
+|---|---|---|
+"""
+
+
+def forward_of(op: str) -> str:
+    """The op itself, unless it is a gradient."""
+    return re.sub(r"_grad(?=\d*$)", "", op)
+
+
+def family_of(op: str) -> str:
+    """The first sentence of the docstring of its translator's module."""
+    docstring = inspect.getdoc(inspect.getmodule(TRANSLATORS[op].function)) or ""
+    return re.split(r"\.(?:\s|$)", docstring)[0]
+
+
+def listed(ops: Iterable[str]) -> str:
+    return ", ".join(f"`{op}`" for op in sorted(ops))
+
+
+def page() -> str:
+    ops = {op for op in TRANSLATORS if not op.startswith("builtin.")}
+    differentiable = {forward_of(op) for op in ops if forward_of(op) != op}
+    forward = set(map(forward_of, ops))
+    families = defaultdict(set)
+    for op in forward:
+        families[family_of(op)].add(op)
+    rows = (
+        f"| {family} | {listed(members & differentiable)} | {listed(members - differentiable)} |\n"
+        for family, members in sorted(families.items())
+    )
+    return INTRODUCTION.format(forward=len(forward), backward=len(differentiable)) + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
