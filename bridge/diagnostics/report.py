@@ -84,13 +84,13 @@ PROGRAMS: list[ProgramRecord] = []
 def report() -> dict[str, Any]:
     """What the bridge has done in this process so far, ready for JSON. See docs/formats.md."""
     programs = [program.as_dict() for program in PROGRAMS]
-    executor = sys.modules.get("paddle_bridge._cpu")
+    executors = filter(None, (sys.modules.get(f"paddle_bridge._{d}") for d in ("cpu", "gpu")))
     return {
         "format": FORMAT,
         "version": VERSION,
         "ops_total": sum(program["ops_total"] for program in programs),
         "ops_offloaded": sum(program["ops_offloaded"] for program in programs),
-        "engine_runs": executor.runs_in_process() if executor else 0,
+        "engine_runs": sum(executor.runs_in_process() for executor in executors),
         "programs": programs,
     }
 
