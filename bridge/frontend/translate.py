@@ -88,8 +88,10 @@ def _checked(name: str, variable: Variable, value: Value | None, mistyped: bool)
         raise Unsupported(f"the result {name} is {spec}")
     if value is None:
         raise Unsupported(f"the result {name} is not supported")
+    # A declared 0 or 1 proves nothing: Paddle overlooks some broadcasting in `matmul`, and adds a
+    # transposed convolution's output padding to an unknown size of -1.
     agrees = (value.dtype, value.rank) == (spec.dtype, len(spec.shape)) and all(
-        declared in (None, size) or not isinstance(size, int)
+        declared in (None, 0, 1, size) or not isinstance(size, int)
         for declared, size in zip(spec.shape, value.shape, strict=True)
     )
     agrees |= value.type == (spec.dtype, ()) and spec.shape == (1,)  # as Paddle 2 saved a scalar
