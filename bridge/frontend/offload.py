@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .. import flags, ir
 from ..backends.backend import OPTIONAL_PASSES
@@ -27,6 +29,19 @@ SCRAP_OPS, SCRAP_ELEMENTS = 2, 1 << 12
 DENIED = "denied by FLAGS_bridge_deny"
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection walks all of Paddle's too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@collector_paused()
 def offload(
     block: Block,
     entry_point: str,
