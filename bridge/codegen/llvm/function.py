@@ -80,7 +80,8 @@ class Function:
     # Loops
 
     @contextmanager
-    def loop(self, axis: Symbol, start: Dim, stop: Dim, step: int = 1) -> Iterator[None]:
+    def loop(self, axis: Symbol, start: Dim, stop: Dim, step: int | None = 1) -> Iterator[None]:
+        """With no `step` it runs at most once, which spares LLVM from unrolling it."""
         first, end = self._scalar(start), self._scalar(stop)
         code, counter = self._at(), self._slot(I64)
         test, body, done = (code.fresh(label) for label in ("test", "body", "done"))
@@ -91,8 +92,10 @@ class Function:
         more = code.apply("less", position, end)
         code.lines += [f"br {more}, label %{body}, label %{done}", f"{body}:"]
         yield
-        following = self._at().emit(I64, f"add nsw {position}, {step}")
-        scope.lines += [f"store {following}, ptr {counter}", f"br label %{test}", f"{done}:"]
+        if step:
+            following = self._at().emit(I64, f"add nsw {position}, {step}")
+            scope.lines.append(f"store {following}, ptr {counter}")
+        scope.lines += [f"br label %{test if step else done}", f"{done}:"]
         self._scopes.pop()
         self._scopes[-1].lines += scope.lines
 
@@ -107,7 +110,7 @@ class Function:
                 self._lanes = Lanes(axis, lanes, None)
                 body()
         if not divisible:
-            with self.loop(axis, whole, stop, lanes):
+            with self.loop(axis, whole, stop, step=None):
                 self._lanes = Lanes(axis, lanes, None)
                 inside = expr.apply("less", expr.index(axis.dim), expr.index(stop))
                 self._lanes = Lanes(axis, lanes, self.value(inside).typed)
