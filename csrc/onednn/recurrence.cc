@@ -57,6 +57,9 @@ class Sweep : public Kernel {
     return scratch_bytes_ +
            (pack_ ? std::max(pack_->scratch_bytes(), product_->scratch_bytes()) : 0);
   }
+  size_t retained_bytes() const override {
+    return pack_ ? pack_->retained_bytes() + product_->retained_bytes() : 0;
+  }
   std::string implementation() const override { return pack_ ? product_->implementation() : ""; }
 
   void run(void* const* operands, std::byte* scratch) final {

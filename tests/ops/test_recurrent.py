@@ -158,6 +158,24 @@ def test_a_length_out_of_range_is_an_error_and_changes_no_weight(length):
     np.testing.assert_equal(session.state(), before)
 
 
+@pytest.mark.parametrize("sizes", [(0, 5), (3, 0)], ids=["no sequences", "no steps"])
+def test_empty_inputs_leave_the_state_as_it_was(sizes):
+    def build():
+        x = paddle.static.data("x", [-1, -1, 4], "float32")
+        state = paddle.static.data("state", [2, -1, 8], "float32")
+        state.stop_gradient = False
+        out, last = nn.GRU(4, 8, direction="bidirect")(x, state)
+        return out, last, *paddle.static.gradients(last.sum() + out.sum(), state)
+
+    state = np.random.default_rng(0).standard_normal((2, sizes[0], 8), "float32")
+    with bridged():
+        session = Program(build, {}).start()
+        out, last, gradient = session.run(x=np.ones((*sizes, 4), "float32"), state=state)
+    assert out.shape == (*sizes, 16)
+    assert_close(last, state)
+    assert_close(gradient, np.ones_like(state))
+
+
 def test_cells_saturate_and_keep_nan():
     x = np.array([1e30, -1e30, 200, -200, 1e-6, np.nan], "float32").reshape(6, 1, 1)
     one, zero = nn.initializer.Constant(1), nn.initializer.Constant(0)

@@ -146,6 +146,7 @@ COUNTERPARTS: dict[str, Counterpart] = {
     "meshgrid": _Op("meshgrid", X="inputs"),
     "mish": _Op("mish", threshold="lambda_"),
     "nll_loss": _Op("nll_loss", X="input"),
+    "norm": _Op("norm"),
     "one_hot_v2": _Op("one_hot", depth="num_classes", depth_tensor="num_classes"),
     "p_norm": _Op("p_norm", "epsilon"),
     "pad3d": _Op("pad3d", value="pad_value"),
