@@ -1,14 +1,19 @@
-"""Registers the engine op's types with Paddle, and ties ops to their segments."""
+"""Registers the bridge's custom ops with Paddle, and runs segments on Paddle's tensors."""
 
 import functools
 import importlib
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import paddle
 from paddle.base import core
 
 from ..runtime.segment import InputSpec, Segment
+
+Tensor: TypeAlias = Any
+Gradients: TypeAlias = list[Tensor | None]
 
 
 class Attributes(NamedTuple):
@@ -17,23 +22,56 @@ class Attributes(NamedTuple):
     dtypes: list[int]
 
 
+_callers: weakref.WeakKeyDictionary[Segment, Any] = weakref.WeakKeyDictionary()
+
+
 @functools.cache
 def _extension() -> ModuleType:
     return importlib.import_module("paddle_bridge._engine_op")
 
 
+def _caller(segment: Segment) -> Any:
+    if segment not in _callers:
+        _callers[segment] = _extension().Caller(segment.dispatcher.capsule(), segment.random_keys)
+    return _callers[segment]
+
+
+def _register(define: Callable[..., None], name: str, *details: object) -> str:
+    define(name, *details)
+    core.load_op_meta_info_and_register_op(str(_extension().__file__))
+    return name
+
+
 @functools.cache
 def op_type(outputs: int, has_state: bool) -> str:
     name = f"bridge_engine_{outputs}{'_stateful' if has_state else ''}"
-    _extension().define(name, outputs, has_state)
-    core.load_op_meta_info_and_register_op(str(_extension().__file__))
-    return name
+    return _register(_extension().define_engine_op, name, outputs, has_state)
+
+
+@functools.cache
+def _autograd_op_type(outputs: int) -> str:
+    return _register(_extension().define_autograd_op, f"bridge_autograd_{outputs}", outputs)
 
 
 def attributes(segment: Segment, outputs: Sequence[InputSpec]) -> Attributes:
     shapes = [[-1 if size is None else size for size in spec.shape] for spec in outputs]
     return Attributes(
-        segment=_extension().attach(segment.dispatcher.capsule(), segment.random_keys),
+        segment=_caller(segment).attach(),
         shapes=[number for shape in shapes for number in (len(shape), *shape)],
         dtypes=[int(getattr(core.DataType, spec.dtype.name.upper())) for spec in outputs],
     )
+
+
+def run(segment: Segment, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
+    """In dygraph mode. Raises ValueError, and overwrites no state, if the tensors are at fault."""
+    outputs: list[Tensor] = _caller(segment).run([*inputs, *state], len(inputs))
+    return outputs
+
+
+def on_tape(
+    sources: list[Tensor], results: list[Tensor], backward: Callable[[Gradients], Gradients]
+) -> list[Tensor]:
+    """The results as functions of the sources. `backward` maps their gradients to the sources'."""
+    name, held = _autograd_op_type(len(results)), _extension().holding(backward)
+    outputs: list[Tensor] = paddle._C_ops._run_custom_op(name, sources, results, held)
+    return outputs

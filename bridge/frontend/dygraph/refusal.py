@@ -1,0 +1,21 @@
+"""Why some dygraph code stays with Paddle."""
+
+import functools
+
+import paddle
+
+from ...diagnostics.report import PROGRAMS, Fallback, ProgramRecord
+
+
+class Refusal(BaseException):
+    """Not an Exception, so that no handler in the code being traced can swallow it."""
+
+
+def require_plain_tensors() -> None:
+    if paddle.get_flags("FLAGS_use_onednn")["FLAGS_use_onednn"]:
+        raise Refusal("FLAGS_use_onednn gives tensors a private layout")
+
+
+@functools.cache
+def report_once(entry_point: str, what: str, reason: str) -> None:
+    PROGRAMS.append(ProgramRecord(entry_point, fallbacks=[Fallback(what, reason)]))

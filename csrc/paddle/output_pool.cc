@@ -1,0 +1,93 @@
+#include "paddle/output_pool.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+
+namespace bridge {
+namespace {
+
+constexpr size_t kAlignment = 64;
+constexpr size_t kSmallestPooled = size_t{64} << 10;  // the heap recycles smaller ones well
+constexpr size_t kLargestWaste = 2;                   // a block serves down to half its size
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+}  // namespace
+
+class OutputPool::Lease : public phi::Allocation {
+ public:
+  Lease(Block block, size_t bytes, std::weak_ptr<OutputPool> pool)
+      : Allocation(block.get(), bytes, phi::CPUPlace()),
+        block_(std::move(block)),
+        pool_(std::move(pool)) {}
+
+  ~Lease() override {
+    if (const auto pool = pool_.lock()) pool->give_back(std::move(block_));
+  }
+
+ private:
+  Block block_;
+  std::weak_ptr<OutputPool> pool_;
+};
+
+void OutputPool::Release::operator()(void* data) const {
+  mapped_bytes ? void(munmap(data, mapped_bytes)) : std::free(data);
+}
+
+std::shared_ptr<OutputPool> OutputPool::shared() {
+  static std::mutex mutex;
+  static std::weak_ptr<OutputPool> current;
+  std::lock_guard lock(mutex);
+  std::shared_ptr<OutputPool> pool = current.lock();
+  if (!pool) current = pool = std::make_shared<OutputPool>();
+  return pool;
+}
+
+std::shared_ptr<phi::Allocation> OutputPool::allocate(size_t bytes) {
+  if (bytes >= kSmallestPooled)
+    return std::make_shared<Lease>(take(bytes), bytes, weak_from_this());
+  Block block(std::aligned_alloc(kAlignment, round_up(bytes + 1, kAlignment)), Release{0});
+  if (!block) throw std::bad_alloc();
+  return std::make_shared<Lease>(std::move(block), bytes, std::weak_ptr<OutputPool>());
+}
+
+OutputPool::Block OutputPool::take(size_t bytes) {
+  std::lock_guard lock(mutex_);
+  Block block(nullptr, Release{bytes});
+  const auto fit = idle_.lower_bound(bytes);
+  if (fit != idle_.end() && fit->first <= kLargestWaste * bytes) {
+    idle_bytes_ -= fit->first;
+    block = std::move(idle_.extract(fit).mapped().block);
+  } else {
+    // As sizes change, the pool stays within a quarter of the most that was ever in use.
+    const size_t limit = std::max(most_leased_bytes_, leased_bytes_ + bytes) / 4 * 5;
+    while (!idle_.empty() && idle_bytes_ + leased_bytes_ + bytes > limit) drop_oldest();
+    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    madvise(pages, bytes, MADV_HUGEPAGE);  // only advice: small pages work too
+    block.reset(pages);
+  }
+  leased_bytes_ += block.get_deleter().mapped_bytes;
+  most_leased_bytes_ = std::max(most_leased_bytes_, leased_bytes_);
+  return block;
+}
+
+void OutputPool::give_back(Block block) {
+  std::lock_guard lock(mutex_);
+  const size_t bytes = block.get_deleter().mapped_bytes;
+  leased_bytes_ -= bytes;
+  idle_bytes_ += bytes;
+  idle_.emplace_hint(idle_.lower_bound(bytes), bytes, Idle{std::move(block), clock_++});
+}
+
+void OutputPool::drop_oldest() {
+  const auto oldest = std::min_element(
+      idle_.begin(), idle_.end(), [](auto& a, auto& b) { return a.second.since < b.second.since; });
+  idle_bytes_ -= oldest->first;
+  idle_.erase(oldest);
+}
+
+}  // namespace bridge

@@ -1,0 +1,45 @@
+// Memory for the tensors that the engine returns.
+//
+// Paddle gives a large tensor's pages back to the system when it dies. Faulting them in again on
+// every step would cost more than most kernels do, so the pool keeps them for the next step.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "paddle/phi/core/allocator.h"
+
+namespace bridge {
+
+class OutputPool : public std::enable_shared_from_this<OutputPool> {
+ public:
+  // One pool serves the process, and is freed with the last segment. Tensors may outlive it.
+  static std::shared_ptr<OutputPool> shared();
+
+  std::shared_ptr<phi::Allocation> allocate(size_t bytes);
+
+ private:
+  class Lease;
+  struct Release {
+    size_t mapped_bytes;  // or zero, if it came from the heap
+    void operator()(void* data) const;
+  };
+  using Block = std::unique_ptr<void, Release>;
+  struct Idle {
+    Block block;
+    uint64_t since;
+  };
+
+  Block take(size_t bytes);
+  void give_back(Block block);
+  void drop_oldest();
+
+  std::mutex mutex_;
+  std::multimap<size_t, Idle> idle_;  // by size
+  size_t idle_bytes_ = 0, leased_bytes_ = 0, most_leased_bytes_ = 0;
+  uint64_t clock_ = 0;
+};
+
+}  // namespace bridge

@@ -1,0 +1,81 @@
+#include "paddle/tensors.h"
+
+#include <random>
+
+#include "paddle/phi/core/generator.h"
+
+namespace bridge {
+namespace {
+
+constexpr std::pair<paddle::DataType, DType> kDTypes[] = {
+    {paddle::DataType::FLOAT32, DType::kFloat32}, {paddle::DataType::INT64, DType::kInt64},
+    {paddle::DataType::INT32, DType::kInt32},     {paddle::DataType::BOOL, DType::kBool},
+    {paddle::DataType::FLOAT64, DType::kFloat64}, {paddle::DataType::UINT8, DType::kUInt8},
+    {paddle::DataType::INT8, DType::kInt8},       {paddle::DataType::UINT32, DType::kUInt32}};
+
+DType from_paddle(paddle::DataType dtype) {
+  for (const auto& [theirs, ours] : kDTypes) {
+    if (theirs == dtype) return ours;
+  }
+  throw std::invalid_argument("an input has the unexpected type " + phi::DataTypeToString(dtype));
+}
+
+paddle::DataType to_paddle(DType dtype) {
+  for (const auto& [theirs, ours] : kDTypes) {
+    if (ours == dtype) return theirs;
+  }
+  throw std::logic_error("an output has a type that Paddle lacks");
+}
+
+paddle::Tensor empty(OutputPool& pool, DType dtype, const Dims& shape) {
+  const phi::DenseTensorMeta meta(to_paddle(dtype), common::make_ddim(shape));
+  return paddle::Tensor(
+      std::make_shared<phi::DenseTensor>(pool.allocate(product(shape) * size_of(dtype)), meta));
+}
+
+}  // namespace
+
+phi::DenseTensor& dense(const paddle::Tensor& tensor) {
+  if (!tensor.is_dense_tensor()) throw std::invalid_argument("an input is not a dense tensor");
+  return *static_cast<phi::DenseTensor*>(tensor.impl().get());
+}
+
+std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
+                                        size_t first_state) const {
+  std::vector<Tensor> inputs;
+  inputs.reserve(operands.size() + random_keys_);
+  for (paddle::Tensor& operand : operands) {
+    if (!operand.defined()) continue;
+    if (dense(operand).has_allocation()) {
+      if (!operand.is_cpu() || operand.layout() == phi::DataLayout::ONEDNN) {
+        throw std::invalid_argument("an input is not a plain tensor in the host's memory");
+      }
+      if (!dense(operand).meta().is_contiguous()) {
+        if (inputs.size() >= first_state) {
+          throw std::invalid_argument("a tensor that is updated in place must be contiguous");
+        }
+        operand = operand.contiguous();
+      }
+    }
+    phi::DenseTensor& tensor = dense(operand);
+    void* data = tensor.has_allocation() && tensor.numel() > 0 ? tensor.data() : nullptr;
+    inputs.push_back({data, from_paddle(tensor.dtype()), common::vectorize(tensor.dims())});
+  }
+
+  // Randomness comes from Paddle's generator, so that seeding and restoring it work as ever.
+  std::vector<uint64_t> keys(random_keys_);
+  for (uint64_t& key : keys) {
+    key = (*phi::GetCPURandomEngine(0))();
+    inputs.push_back({&key, DType::kInt64, {}});
+  }
+
+  std::vector<paddle::Tensor> results;
+  runnable_->run(inputs, [&](size_t index, DType dtype, const Dims& shape) {
+    results.resize(std::max(results.size(), index + 1));
+    results[index] = empty(*pool_, dtype, shape);
+    return product(shape) > 0 ? results[index].data() : nullptr;
+  });
+  return results;
+}
+
+}  // namespace bridge
