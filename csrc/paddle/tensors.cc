@@ -46,9 +46,9 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
   inputs.reserve(operands.size() + random_keys_);
   for (paddle::Tensor& operand : operands) {
     if (!operand.defined()) continue;
-    if (dense(operand).has_allocation()) {
-      if (!operand.is_cpu() || operand.layout() == phi::DataLayout::ONEDNN) {
-        throw std::invalid_argument("an input is not a plain tensor in the host's memory");
+    if (dense(operand).initialized()) {
+      if (!operand.is_cpu()) {
+        throw std::invalid_argument("an input is not in the host's memory");
       }
       if (!dense(operand).meta().is_contiguous()) {
         if (inputs.size() >= first_state) {
@@ -58,7 +58,7 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
       }
     }
     phi::DenseTensor& tensor = dense(operand);
-    void* data = tensor.has_allocation() && tensor.numel() > 0 ? tensor.data() : nullptr;
+    void* data = tensor.initialized() && tensor.numel() > 0 ? tensor.data() : nullptr;
     inputs.push_back({data, from_paddle(tensor.dtype()), common::vectorize(tensor.dims())});
   }
 
