@@ -9,14 +9,15 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from ..codegen.kernel import LoopKernel
-from ..ir import Graph, Node, Origin, fused
+from ..ir import Graph, Node, Origin
 from ..ir.evaluate import Array
 from ..ir.verify import verify
 from ..ir.weights import has_weights
 from ..passes.constants import fold_constants
+from ..passes.cross_entropy import fuse_cross_entropy
 from ..passes.decompose import decompose
 from ..passes.epilogues import EPILOGUES
-from ..passes.layers import LAYERS
+from ..passes.layers import LAYERS, MATCHED_OPS
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
 from .library import Call, Library
@@ -24,8 +25,9 @@ from .lowering import lower
 from .plan import Plan, make_plan
 from .schedule import schedule
 
-# Passes that only make a graph faster, by the names under which they can be skipped.
+# Passes that only make a graph faster or more exact, by the names under which they can be skipped.
 OPTIONAL_PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "hand_written_loss": fuse_cross_entropy,
     "simplify": simplify,
     "constants": fold_constants,
     "layers": LAYERS,
@@ -66,8 +68,9 @@ class Backend(abc.ABC):
         def run(name: str, graph: Graph) -> Graph:
             return graph if name in skip else OPTIONAL_PASSES[name](graph)
 
-        if has_weights(graph):  # a convolution absorbs batch norm even if a loop is to run it
-            graph = decompose(graph, keep=lambda node: node.op is fused.conv or has_kernel(node))
+        graph = run("hand_written_loss", graph)
+        if has_weights(graph):
+            graph = decompose(graph, keep=lambda node: node.op in MATCHED_OPS or has_kernel(node))
             for name in ("simplify", "constants", "layers", "constants"):
                 graph = run(name, graph)
         graph = run("simplify", decompose(graph, keep=has_kernel))

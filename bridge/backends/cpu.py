@@ -9,10 +9,11 @@ from .backend import Backend
 from .depthwise import DEPTHWISE
 from .library import Call, Library
 from .onednn import ONEDNN
+from .tiles import TILES
 
 
 class CpuBackend(Backend):
-    library = Library(DEPTHWISE, ONEDNN)
+    library = Library(DEPTHWISE, TILES, ONEDNN)
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self.native = native.load_executor()

@@ -11,7 +11,6 @@ from . import expr
 from .expr import TRUE, Expr
 from .memory import Strided
 
-
 MAX_UNROLLED_SIDE, MAX_UNROLLED_TERMS = 3, 9
 
 

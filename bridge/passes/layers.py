@@ -10,16 +10,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .. import ir
-from ..ir import DType, Graph, Shape, Value, sources, views
+from ..ir import DType, Graph, Shape, Sliding, Value, dims, fused, sources, views
 from ..ir.fused.epilogue import ACTIVATIONS
-from ..ir.fused.layers import conv_layer, linear_layer
+from ..ir.fused.layers import attention, conv_layer, linear_layer
 from ..ir.graph import Attrs, Op
-from ..ir.weights import is_constant
+from ..ir.weights import Folded, is_constant
 from .epilogues import vector_along
 from .pattern import Builder, P, Pattern, Rules
 from .simplify import simplify
 
 LAYERS = Rules()
+# The rules look for these, even where a backend would run their decompositions.
+MATCHED_OPS = (fused.conv, fused.softmax)
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,55 @@ def _after_a_layer(
 @LAYERS.rule(P.conv(P.x, P.weight, None).named("plain"))
 def start_conv_layer(x: Value, weight: Value, plain: Value) -> Value | None:
     return conv_layer(x, weight, None, None, **plain.node.attrs) if is_constant(weight) else None
+
+
+@LAYERS.rule(P.conv_input_grad(P.x, P.weight).named("plain"))
+def start_upsampling_layer(x: Value, weight: Value, plain: Value) -> Value | None:
+    """Where windows tile the result, a transposed convolution is a pointwise one, rearranged."""
+    sliding, (inputs, outputs, *window) = plain.node.attrs["sliding"], weight.shape
+    ones, zeros = (1,) * len(window), (0,) * len(window)
+    tiled = tuple(n * k for n, k in zip(x.shape[2:], window, strict=True))
+    tiles = sliding == (tuple(window), ones, zeros, zeros) and plain.shape[2:] == tiled
+    if not (tiles and is_constant(weight) and plain.node.attrs["groups"] == 1):
+        return None
+    filters = weight.transpose([*range(2, weight.rank), 1, 0]).reshape((-1, inputs, *ones))
+    pointwise = Sliding(ones, ones, zeros, zeros)
+    entries = conv_layer(x, Folded(filters).as_value(), None, None, sliding=pointwise, groups=1)
+    image, channel, *pixel = dims.indices(plain.shape)
+    entry = dims.flatten_index((i % k for i, k in zip(pixel, window, strict=True)), window)
+    source = (i // k for i, k in zip(pixel, window, strict=True))
+    return ir.reindex(entries, plain.shape, (image, entry * outputs + channel, *source))
+
+
+_PRODUCT = P.matmul(P.query, P.keys).single_use()
+_SCALED = P.multiply(_PRODUCT, P.factor).single_use()
+_DIVIDED = P.divide(_PRODUCT, P.divisor).single_use()
+
+
+def fuse_attention(
+    query: Value,
+    keys: Value,
+    values: Value,
+    weights: Value,
+    mask: Value | None,
+    factor: Value | None,
+    divisor: Value | None,
+) -> Value | None:
+    over_keys = weights.rank == 4 and weights.axis(weights.node.attrs["axis"]) == 3
+    above, below = (1.0 if v is None else _number(v) for v in (factor, divisor))
+    if not (
+        over_keys and above and below and query.shape[:2] == keys.shape[:2] == values.shape[:2]
+    ):
+        return None
+    if query.node.op is ir.elementwise.multiply and (early := _number(query.node.operands[1])):
+        query, above = query.node.operands[0], above * early
+    return attention(query, keys, values, mask, scale=above / below)
+
+
+for _scores in (_PRODUCT, _SCALED, _DIVIDED):
+    for _masked in (_scores, P.add(_scores, P.mask).single_use()):
+        _weights = P.softmax(_masked).single_use().named("weights")
+        LAYERS.rule(P.matmul(_weights, P.values))(fuse_attention)
 
 
 @LAYERS.rule(P.matmul(P.x, P.weight))

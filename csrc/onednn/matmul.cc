@@ -1,6 +1,7 @@
 // Batched matrix products, with an optional bias and epilogue.
 #include <string_view>
 
+#include "onednn/matrices.h"
 #include "onednn/primitive.h"
 
 namespace bridge::onednn {
@@ -12,7 +13,8 @@ bool is_fast(const dnnl::primitive_desc_base& description) {
 
 struct Matmul : Primitive {
   explicit Matmul(const KernelSpec& spec) {
-    const Layout a = spec.operand("a"), b = spec.operand("b"), out = spec.operand("out");
+    Layout a = spec.operand("a"), b = spec.operand("b"), out = spec.operand("out");
+    const bool broadcasts = prepare_broadcast(a, b, out);  // never with a residual: that is 2-D
     std::optional<Layout> bias = spec.optional_operand("bias");
     if (bias) {  // oneDNN wants it at the rank of the result
       const size_t missing = out.shape.size() - 1;
@@ -22,11 +24,15 @@ struct Matmul : Primitive {
     const Desc bias_desc = bias ? row_major(describe(*bias)) : Desc();
     const dnnl::primitive_attr attr = attributes_with_epilogue(spec);
 
-    // Strided operands are used as they lie, unless that leaves only the reference kernel.
-    const Desc weights = b.constant ? any_layout(describe(b)) : describe(b);
+    // Strided operands are used as they lie, unless that is unsafe or leaves only a slow kernel.
+    auto as_it_lies = [&](const Layout& operand) {
+      return trusted_matrices(operand, broadcasts).value_or(row_major(describe(operand)));
+    };
+    const Desc weights =
+        b.constant && b.shape.size() == 2 ? any_layout(describe(b)) : as_it_lies(b);
     constexpr bool kMayFail = true;
-    dnnl::matmul::primitive_desc description(engine(), describe(a), weights, bias_desc,
-                                             describe(out), attr, kMayFail);
+    dnnl::matmul::primitive_desc description(engine(), as_it_lies(a), weights, bias_desc,
+                                             row_major(describe(out)), attr, kMayFail);
     if (!is_fast(description)) {
       description = {engine(),  row_major(describe(a)),   row_major(describe(b)),
                      bias_desc, row_major(describe(out)), attr};

@@ -1,6 +1,6 @@
-"""A convolution or a product with constant weights, and all that a library can do to its result.
+"""The layers of a served model, each of which can run as one kernel.
 
-Both compute `activation(product + bias + residual) * gain + shift`.
+Those with constant weights compute `activation(product + bias + residual) * gain + shift`.
 """
 
 from ..fused_op import fused_op
@@ -8,7 +8,8 @@ from ..graph import Value
 from ..windows import Sliding
 from .convolution import conv
 from .epilogue import ACTIVATIONS
-from .linear import linear
+from .linear import linear, matmul
+from .softmax import softmax
 
 
 @fused_op
@@ -40,6 +41,15 @@ def linear_layer(
     shift: float = 0.0,
 ) -> Value:
     return _finish(linear(x, weight, bias), residual, activation, gain, shift)
+
+
+@fused_op
+def attention(
+    query: Value, keys: Value, values: Value, mask: Value | None, *, scale: float
+) -> Value:
+    """Of `[batch, head, row, column]` operands. Each key is a column."""
+    scores = matmul(query, keys) * scale
+    return matmul(softmax(scores if mask is None else scores + mask, axis=-1), values)
 
 
 def _finish(x: Value, residual: Value | None, activation: str, gain: float, shift: float) -> Value:

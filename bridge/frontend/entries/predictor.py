@@ -1,0 +1,126 @@
+"""The hooks on `paddle.inference`."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import re
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from paddle import inference
+
+from ... import flags
+from ...diagnostics.report import PROGRAMS, Fallback, ProgramRecord
+from ...errors import BridgeError, report_fault
+from ..startup import users_thread_count
+
+if TYPE_CHECKING:
+    from ..serving import ServedModel
+
+_stock_create, _StockPool = inference.create_predictor, inference.PredictorPool
+
+# A model's compiled code lives for as long as one of its Predictors does.
+_models: weakref.WeakKeyDictionary[Any, ServedModel] = weakref.WeakKeyDictionary()
+# A config that nobody has told a thread count answers 1 as well.
+_given_threads: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install() -> None:
+    config, predictor = inference.Config, inference.Predictor
+    stock_set_threads = config.set_cpu_math_library_num_threads
+    stock_clone, stock_shrink = predictor.clone, predictor.try_shrink_memory
+
+    @functools.wraps(stock_set_threads)
+    def set_threads(self: Any, *args: Any) -> None:
+        stock_set_threads(self, *args)
+        _given_threads.add(self)
+
+    @functools.wraps(stock_clone)
+    def clone(self: Any, *args: Any) -> Any:
+        return _predictor_of(_models[self]) if self in _models else stock_clone(self, *args)
+
+    @functools.wraps(stock_shrink)
+    def try_shrink_memory(self: Any) -> Any:
+        for segment in _models[self].segments if self in _models else ():
+            segment.shrink()
+        return stock_shrink(self)
+
+    config.set_cpu_math_library_num_threads = set_threads
+    predictor.clone, predictor.try_shrink_memory = clone, try_shrink_memory
+    PredictorPool.register(_StockPool)
+    inference.create_predictor, inference.PredictorPool = create_predictor, PredictorPool
+
+
+@functools.wraps(_stock_create)
+def create_predictor(config: Any) -> Any:
+    return _served_predictor(config) or _stock_create(config)
+
+
+class PredictorPool(abc.ABC):
+    """Paddle's pool makes its Predictors in C++, out of the hooks' reach."""
+
+    _predictors: list[Any]
+
+    def __new__(cls, config: Any, size: int) -> Any:
+        if size < 1 or not (first := _served_predictor(config)):
+            return _StockPool(config, size)
+        pool = super().__new__(cls)
+        pool._predictors = [first, *(first.clone() for _ in range(size - 1))]
+        return pool
+
+    def retrieve(self, index: int) -> Any:
+        if not 0 <= index < len(self._predictors):
+            raise ValueError(f"the pool has {len(self._predictors)} predictors, so none is {index}")
+        return self._predictors[index]
+
+
+def _served_predictor(config: Any) -> Any:
+    """None if Paddle is to make the Predictor."""
+    if not flags.current().enabled or not isinstance(config, inference.Config):
+        return None
+    from ..saved_model import BadModel  # these load the compiler, which takes a moment
+    from ..serving import ENTRY_POINT, serve
+
+    try:
+        if wish := _wish_for_paddle(config):
+            raise NotImplementedError(f"its config asks for {wish}")
+        model = serve(config, _thread_count(config))
+        return model and _predictor_of(model)
+    except (BadModel, BridgeError):
+        raise
+    except NotImplementedError as error:
+        reason = f"the model is handed back: {error}"
+        if flags.current().strict:
+            raise BridgeError(reason) from error
+    except Exception as error:
+        report_fault("a model could not be compiled", error, "Paddle serves it")
+        reason = f"the bridge failed on this model: {error!r}"
+    PROGRAMS.append(ProgramRecord(ENTRY_POINT, fallbacks=[Fallback("create_predictor", reason)]))
+    return None
+
+
+def _predictor_of(model: ServedModel) -> Any:
+    predictor = model.new_predictor(_stock_create)
+    _models[predictor] = model
+    return predictor
+
+
+def _wish_for_paddle(config: Any) -> str | None:
+    wishes = {
+        "another device": config.use_gpu() or config.use_xpu(),
+        "another engine": config.onnxruntime_enabled() or config.openvino_engine_enabled(),
+        "int8 arithmetic": config.mkldnn_int8_enabled(),
+        "a record of shapes": config.shape_range_info_collected(),
+        "an optimised model to be saved": not config.model_from_memory()
+        and re.search(r"save_optimized_model +\| true", config.summary()),
+    }
+    return next((wish for wish, made in wishes.items() if made), None)
+
+
+def _thread_count(config: Any) -> int:
+    from ...runtime.threads import thread_count
+
+    count = config.cpu_math_library_num_threads()
+    given = max(count, 1) if count > 1 or config in _given_threads else None
+    return thread_count(flags.current().threads or given or users_thread_count())

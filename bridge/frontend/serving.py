@@ -1,0 +1,157 @@
+"""Compiles a saved model, and puts Paddle's own Predictor around what is left of its program.
+
+That Predictor keeps the handles, names and errors that clients know. It normally runs one op.
+"""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle import inference
+from paddle.base import core
+
+from .. import flags
+from ..backends.devices import backend_for
+from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
+from ..ir.weights import Weight
+from ..runtime import model_cache
+from ..runtime.segment import SavedSegment, Segment
+from . import engine_op
+from .model_block import ModelBlock
+from .offload import offload
+from .records import OpRecord
+from .saved_model import Parameter, SavedModel, memory_file
+
+ENTRY_POINT = "Predictor"
+
+# Between engine ops, Paddle has to do without oneDNN and without its fusion passes.
+_OBSTACLES = {
+    "the model is quantised": re.compile(r"quantize|^fake_"),
+    "the engine does not carry the lengths of sequences": re.compile(r"sequence_(?!mask)|lod"),
+    "Paddle's own Predictor runs that op faster": re.compile(
+        r"conv[23]d(_transpose)?(_bias)?$|^(matmul.*|bmm|mul|fc|pool2d|lrn|rnn|gru|lstm)$"
+        r"|^(batch|layer)_norm|^fus(ed|ion)_|^onednn_op"
+    ),
+}
+_SEGMENT_NUMBER = re.compile(rb'\d+(?=\},"N":"segment")')
+_compiling = threading.Lock()  # Paddle has one insertion point for all programs
+
+
+class _Part(NamedTuple):
+    ops: Sequence[str]
+    op_type: tuple[int, bool]
+    segment: SavedSegment
+
+
+class _Rewritten(NamedTuple):
+    """All that compiling a model produces, but for the elements of its weights."""
+
+    program: bytes
+    parameters: Sequence[str]  # those that Paddle still reads
+    parts: Sequence[_Part]
+    fallbacks: Sequence[Fallback]
+
+
+class ServedModel:
+    """What a Predictor and its clones share."""
+
+    def __init__(
+        self,
+        program: bytes,
+        parameters: Sequence[Parameter],
+        segments: Sequence[Segment],
+        threads: int,
+    ) -> None:
+        self._program, self._parameters, self._threads = program, parameters, threads
+        self.segments = segments
+
+    def new_predictor(self, create: Callable[[Any], Any]) -> Any:
+        parts = (part for p in self._parameters for part in (p.header, p.array.tobytes()))
+        with (
+            memory_file(self._program) as program,
+            memory_file(*parts) as parameters,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            link = Path(folder, "model.json")  # Paddle goes by the suffix
+            link.symlink_to(program)
+            config = inference.Config(str(link), str(parameters))
+            config.disable_glog_info()
+            config.set_cpu_math_library_num_threads(self._threads)
+            config.enable_new_ir()
+            config.enable_new_executor()
+            if self.segments:
+                config.disable_mkldnn()  # its ops would hand the engine a private layout
+                config.switch_ir_optim(False)
+                config.delete_pass("constant_folding_pass")  # it would run engine ops
+            return create(config)
+
+
+def serve(config: Any, threads: int) -> ServedModel | None:
+    """None if Paddle is to have the model. The report then says why. Raises BadModel."""
+    started = time.perf_counter()
+    model = SavedModel(config)
+    if not model.parameters:
+        raise NotImplementedError("it has no parameters")
+    weights = {name: Weight(name, parameter.array) for name, parameter in model.parameters.items()}
+    entry = model_cache.Entry(model.program_bytes, weights)
+    with _compiling:
+        if rewritten := entry.read():
+            segments = _restore(rewritten, threads, started)
+        else:
+            rewritten, segments = _compile(model, weights, threads)
+            entry.write(rewritten)
+    if not segments:
+        if model.is_json and config.model_from_memory():  # which Paddle cannot load itself
+            return ServedModel(model.program_bytes, list(model.parameters.values()), [], threads)
+        return None
+    numbers = (engine_op.attributes(segment, []).segment for segment in segments)
+    program = _SEGMENT_NUMBER.sub(lambda _: b"%d" % next(numbers), rewritten.program)
+    parameters = [model.parameters[name] for name in rewritten.parameters]
+    return ServedModel(program, parameters, segments, threads)
+
+
+def _compile(
+    model: SavedModel, weights: Mapping[str, Weight], threads: int
+) -> tuple[_Rewritten, list[Segment]]:
+    block = ModelBlock(model.program, weights)
+    segments = offload(block, ENTRY_POINT, threads=threads, veto=_reason_to_hand_back)
+    summary = next(record for record in reversed(PROGRAMS) if record.entry_point == ENTRY_POINT)
+    if not segments:
+        return _Rewritten(b"", [], [], summary.fallbacks), []
+    with memory_file() as path:
+        core.serialize_pir_program(model.program, str(path))
+        program = path.read_bytes()
+    ops = model.program.global_block().ops
+    read = {op.str_attr("parameter_name") for op in ops if op.name() == "builtin.parameter"}
+    parts = [
+        _Part([op.name for op in c.ops], (len(c.outputs), bool(c.state)), segment.saved())
+        for c, segment in zip(block.clusters, segments, strict=True)
+    ]
+    return _Rewritten(program, sorted(read & set(weights)), parts, summary.fallbacks), segments
+
+
+def _restore(rewritten: _Rewritten, threads: int, started: float) -> list[Segment]:
+    backend = backend_for(flags.current(), threads)
+    summary = ProgramRecord(ENTRY_POINT, threads, fallbacks=list(rewritten.fallbacks))
+    segments = []
+    for part in rewritten.parts:
+        engine_op.op_type(*part.op_type)
+        segments.append(Segment.restored(part.segment, backend))
+        summary.segments.append(SegmentRecord(part.ops, segments[-1]))
+    summary.compile_seconds = time.perf_counter() - started
+    PROGRAMS.append(summary)
+    return segments
+
+
+def _reason_to_hand_back(declined: Mapping[OpRecord, str]) -> str | None:
+    for reason, pattern in _OBSTACLES.items():
+        for record, why in declined.items():
+            if name := next(filter(pattern.search, (record.name, *record.nested)), None):
+                return f"the model is handed back for its {name} ({why}): {reason}"
+    return None

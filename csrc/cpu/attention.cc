@@ -1,0 +1,160 @@
+// softmax(scale * query @ keys + mask) @ values, a few queries at a time: no matrix of scores
+// exists.
+#include <limits>
+
+#include "core/kernel.h"
+#include "cpu/parallel.h"
+#include "cpu/tile.h"
+
+namespace bridge::tiles {
+namespace {
+
+constexpr int64_t kQueriesInTask = 4 * kRows;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+constexpr int64_t padded(int64_t columns) { return ceil_div(columns, kPanel) * kPanel; }
+
+// One head's part of a `[batch, head, row, column]` operand.
+struct Matrix {
+  Matrix(const Layout& layout, void* const* operands, int64_t image, int64_t head)
+      : data(static_cast<float*>(operands[layout.slot]) + image * layout.strides[0] +
+             head * layout.strides[1]),
+        rows(layout.shape[2]),
+        columns(layout.shape[3]),
+        down(layout.strides[2]),
+        across(layout.strides[3]) {}
+
+  void pack(float* panels) const {
+    for (int64_t first = 0; first < columns; first += kPanel) {
+      const int64_t count = std::min(kPanel, columns - first);
+      for (int64_t row = 0; row < rows; ++row, panels += kPanel) {
+        for (int64_t j = 0; j < count; ++j) panels[j] = data[row * down + (first + j) * across];
+        if (count < kPanel) std::fill(panels + count, panels + kPanel, 0.f);
+      }
+    }
+  }
+
+  float* data;
+  int64_t rows, columns, down, across;
+};
+
+// `out[i] = factors[i] * rows[i] @ panels`, for the first `height` rows.
+template <int kLanes>
+BRIDGE_INLINE inline void multiply(const float* const* rows, const float* panels, int64_t terms,
+                                   int64_t columns, const float* factors, int64_t height,
+                                   float* out, int64_t stride) {
+  for (int64_t first = 0; first < columns; first += Simd<kLanes>::kVectors * kLanes) {
+    with_width<kLanes>(columns - first, [&](auto width) BRIDGE_INLINE {
+      Tile<kLanes, kRows, width> tile;
+      tile.add_products(rows, panels, terms * kPanel, first, terms);
+      tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
+        if (i < height)
+          tile.store(out + i * stride + first + j, y * factors[i], columns - first - j);
+      });
+    });
+  }
+}
+
+// Replaces a padded row by `exp(row - max(row))`, and returns its sum.
+template <int kLanes>
+BRIDGE_INLINE inline float exponentiate(float* row, int64_t length) {
+  using S = Simd<kLanes>;
+  typename S::Floats largest = S::load(row), sums{};
+  for (int64_t j = 0; j < length; j += kLanes) {
+    const auto x = S::load(row + j);
+    largest = x > largest ? x : largest;
+  }
+  float peak = -kInfinity, sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, largest[lane]);
+  for (int64_t j = 0; j < length; j += kLanes) {
+    const auto weights = S::exp(S::load(row + j) - peak);
+    S::store(row + j, weights);
+    sums += weights;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+  return sum;
+}
+
+struct Queries {
+  const Matrix &query, &out;
+  const std::optional<Matrix>& mask;
+  const float *keys, *values;  // in panels
+  float* scores;
+  float scale;
+  int64_t length, begin, end;
+
+  template <int kLanes>
+  BRIDGE_INLINE void run() const {
+    const int64_t stride = padded(length);
+    for (int64_t top = begin; top < end; top += kRows) {
+      const int64_t height = std::min<int64_t>(kRows, end - top);
+      const float *queries[kRows], *weights[kRows];
+      float factors[kRows];
+      for (int64_t i = 0; i < kRows; ++i) {  // spare rows repeat the last
+        queries[i] = query.data + (top + std::min(i, height - 1)) * query.down;
+        weights[i] = scores + std::min(i, height - 1) * stride;
+        factors[i] = scale;
+      }
+      multiply<kLanes>(queries, keys, query.columns, stride, factors, height, scores, stride);
+      for (int64_t i = 0; i < height; ++i) {
+        float* row = scores + i * stride;
+        if (mask) {
+          const float* terms = mask->data + (top + i) * mask->down;
+          for (int64_t j = 0; j < length; ++j) row[j] += terms[j * mask->across];
+        }
+        std::fill(row + length, row + stride, -kInfinity);
+        factors[i] = 1 / exponentiate<kLanes>(row, stride);
+      }
+      multiply<kLanes>(weights, values, length, out.columns, factors, height,
+                       out.data + top * out.down, out.down);
+    }
+  }
+};
+
+class Attention : public Kernel {
+ public:
+  explicit Attention(const KernelSpec& spec)
+      : query_(spec.operand("query")),
+        keys_(spec.operand("keys")),
+        values_(spec.operand("values")),
+        out_(spec.operand("out")),
+        mask_(spec.optional_operand("mask")),
+        scale_(spec.setting<double>("scale")),
+        length_(keys_.shape[3]),
+        key_floats_(keys_.shape[2] * padded(length_)),
+        value_floats_(length_ * padded(values_.shape[3])),
+        thread_floats_(key_floats_ + value_floats_ + kRows * padded(length_)) {}
+
+  size_t scratch_bytes() const override { return threads_ * thread_floats_ * sizeof(float); }
+
+  void run(void* const* operands, std::byte* scratch) override {
+    const int64_t heads = out_.shape[1], queries = out_.shape[2];
+    const int64_t parts = ceil_div(queries, kQueriesInTask), tasks = out_.shape[0] * heads * parts;
+    parallel_for(tasks, product(out_.shape) * length_, [&](int64_t begin, int64_t end) {
+      float* keys = reinterpret_cast<float*>(scratch) + omp_get_thread_num() * thread_floats_;
+      float *values = keys + key_floats_, *scores = values + value_floats_;
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t top = task % parts * kQueriesInTask;
+        const auto of = [&](const Layout& operand) {
+          return Matrix(operand, operands, task / parts / heads, task / parts % heads);
+        };
+        if (task == begin || top == 0) of(keys_).pack(keys), of(values_).pack(values);
+        const auto mask = mask_ ? std::optional(of(*mask_)) : std::nullopt;
+        run_vectorised(Queries{of(query_), of(out_), mask, keys, values, scores, scale_, length_,
+                               top, std::min(top + kQueriesInTask, queries)});
+      }
+    });
+  }
+
+ private:
+  const Layout query_, keys_, values_, out_;
+  const std::optional<Layout> mask_;
+  const float scale_;
+  const int64_t length_, key_floats_, value_floats_, thread_floats_;
+  const int threads_ = omp_get_max_threads();
+};
+
+const Registered<Attention> attention("attention");
+
+}  // namespace
+}  // namespace bridge::tiles

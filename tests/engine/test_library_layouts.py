@@ -1,0 +1,69 @@
+"""Library kernels on strided operands, where open sizes turn out to be 1."""
+
+import random
+
+import numpy as np
+import pytest
+
+from paddle_bridge import ir
+from paddle_bridge.ir import DType, Sliding, dims, fused
+from support.graphs import check_compiled, compile_graph, kernels_of, trace
+
+
+class Operands:
+    """Each is a random view of an input: its axes in any order, maybe with gaps between rows."""
+
+    def __init__(self, rng, *shapes):
+        self.shapes, self.orders = shapes, [rng.sample(range(len(s)), len(s)) for s in shapes]
+        self.stored = [
+            (*(shape[axis] for axis in order[:-1]), shape[order[-1]] + rng.choice([0, 0, 3]))
+            for shape, order in zip(shapes, self.orders, strict=True)
+        ]
+        self.rng = rng
+
+    def check(self, function, symbols):
+        def on_views(sizes, *inputs):
+            return function(*map(view, inputs, self.shapes, self.orders))
+
+        def view(x, shape, order):
+            return ir.slice_axis(x, -1, 0, shape[order[-1]]).transpose(
+                ir.inverse_permutation(order)
+            )
+
+        stored = [symbols, *self.stored]  # the first input only states the sizes
+        graph = trace(on_views, *((DType.float32, shape) for shape in stored))
+        compiled, numbers = compile_graph(graph), np.random.default_rng(0)
+        assert any(kernel.startswith("onednn") for kernel in kernels_of(compiled))
+        for _ in range(8):
+            sizes = {dims.as_symbol(n): self.rng.choice([1, 1, 2, 5, 18]) for n in symbols}
+            shapes = ([dims.substitute(n, sizes) for n in shape] for shape in stored)
+            check_compiled(compiled, graph, [numbers.standard_normal(s, "float32") for s in shapes])
+
+
+def open_sizes(names):
+    return tuple(dims.Symbol(name).dim for name in names)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_matmul(seed):
+    rng, (b, m, k, n) = random.Random(seed), (symbols := open_sizes("bmkn"))
+    batch = rng.choice([(), (b,), (2, b), (b, 3), (2, b, 2)])
+    left, right = (tuple(rng.choice([size, size, size, 1]) for size in batch) for _ in range(2))
+    Operands(rng, (*left, m, k), (*right, k, n)).check(fused.matmul, symbols)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolution(seed):
+    rng, (n, h, w) = random.Random(seed), (symbols := open_sizes("nhw"))
+    side, groups, channels = rng.choice([1, 3]), rng.choice([1, 2]), rng.choice([1, 4])
+    geometry = {"sliding": Sliding((1, 1), (1, 1), *[(side // 2,) * 2] * 2), "groups": groups}
+
+    def all_three(x, weight, dy):
+        return (
+            fused.conv(x, weight, **geometry),
+            fused.conv_input_grad(dy, weight, image=(h, w), **geometry),
+            fused.conv_weight_grad(x, dy, window=(side, side), **geometry),
+        )
+
+    shapes = (n, channels * groups, h, w), (groups, channels, side, side), (n, groups, h, w)
+    Operands(rng, *shapes).check(all_three, symbols)
