@@ -23,12 +23,13 @@ def conv(
     groups: int,
     activation: str = "",
 ) -> Value:
+    if bias or activation:  # a backend may have the convolution, though not this epilogue
+        return epilogue(conv(x, weight, sliding=sliding, groups=groups), bias, 1, activation)
     expect(x.rank == weight.rank > 2, f"cannot convolve {x.type} with {weight.type}")
     x = views.with_shape(x, views.replaced(x.shape, 1, weight.shape[1] * groups), "the input")
     positions = sliding.positions(x.shape[2:], weight.shape[2:])
     product = matmul(_filters(weight, groups), _patches(x, weight.shape[2:], sliding, groups))
-    out = views.move_axis(product.reshape((weight.shape[0], x.shape[0], *positions)), 0, 1)
-    return epilogue(out, bias, 1, activation)
+    return views.move_axis(product.reshape((weight.shape[0], x.shape[0], *positions)), 0, 1)
 
 
 @fused_op
