@@ -7,7 +7,7 @@ from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
 from paddle_bridge.ir.fused.normalization import NormOutputs
 
 from . import images
-from .registry import Outputs, Unsupported, translates
+from .registry import Outputs, Unsupported, require, translates
 
 
 def _asked_for(**libraries: bool) -> tuple[str, ...]:
@@ -129,13 +129,13 @@ class _Groups(NamedTuple):
         return NormOutputs(out.reshape(x.shape), *(value.reshape(outer) for value in statistics))
 
     def gradients(
-        self, x: Value, dy: Value, mean: Value | None, inv_std: Value, scale: Value | None
+        self, x: Value, dy: Value, mean: Value, inv_std: Value, scale: Value | None
     ) -> dict[str, Value]:
         kept = [n if axis < self.first_axis else 1 for axis, n in enumerate(self.shape)]
         dx, dscale, dbias = fused.layer_norm_grad(
             x.reshape(self.shape),
             ir.with_shape(dy, x.shape, "the output's gradient").reshape(self.shape),
-            mean and mean.reshape(kept),
+            mean.reshape(kept),
             inv_std.reshape(kept),
             scale and scale.reshape(self.affine),
             first_axis=self.first_axis,
@@ -170,6 +170,28 @@ def layer_norm_grad(
 ) -> Outputs:
     groups = _Groups.trailing(x, begin_norm_axis)
     return groups.gradients(x, out_grad, mean, ir.rsqrt(variance + epsilon), scale)
+
+
+@translates("fused_rms_norm_quant")
+def rms_norm(
+    x: Value,
+    bias: Value | None,
+    residual: Value | None,
+    norm_weight: Value,
+    norm_bias: Value | None,
+    *,
+    epsilon: float,
+    begin_norm_axis: int,
+    quant_scale: float,
+) -> Outputs:
+    """Paddle's CPU build has no gradient op for it."""
+    require(quant_scale <= 0, "quantised results are not supported")
+    require(residual or not bias, "a bias without a residual is not supported")
+    rows = _Groups.trailing(x, begin_norm_axis)
+    if residual:
+        x = x + residual + bias.reshape(rows.affine) if bias else x + residual
+    out, _, _, inv_std = rows.normalize(x, norm_weight, norm_bias, epsilon, centre=False)
+    return {"out": out, "residual_out": x, "inv_var": inv_std}
 
 
 @translates("group_norm")

@@ -1,5 +1,6 @@
 import numpy as np
 import paddle
+import paddle.incubate.nn.functional as incubate
 import paddle.nn.functional as F
 
 from support import optest
@@ -13,6 +14,15 @@ def group_norm(groups, axes=None, **options):
 
 def instance_norm(x, *affine):
     return F.instance_norm(x, None, None, *affine)
+
+
+def fused_rms_norm(x, scale, shift, bias, residual):
+    return incubate.fused_rms_norm(x, scale, shift, 1e-5, 1, bias, residual)[:2]
+
+
+def exact_rms_norm(x, scale, shift, bias, residual):
+    x = x + bias + residual
+    return x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * scale + shift, x
 
 
 def statistics(op, function):
@@ -30,7 +40,7 @@ def standardized(x, axes):
 
 
 def rms_norm(x, scale):
-    """Paddle's CPU build has no such op, so this is how models spell it."""
+    """As a model must spell it to be trained by Paddle's CPU build."""
     return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * scale
 
 

@@ -115,21 +115,20 @@ def layer_norm(
 def layer_norm_grad(
     x: Value,
     dy: Value,
-    mean: Value | None,
+    mean: Value,
     inv_std: Value,
     scale: Value | None,
     *,
     first_axis: int,
     affine: dims.Shape,
 ) -> NormGrads:
-    """`affine` is the shape of the scale and of the bias. RMS norm has no `mean`."""
+    """`affine` is the shape of the scale and of the bias."""
     axes = range(first_axis, x.rank)
     dy = views.with_shape(dy, x.shape, "the output's gradient")
-    normed = (x if mean is None else x - mean) * inv_std
+    normed = (x - mean) * inv_std
     dnormed = dy if scale is None else dy * scale
-    dx = dnormed - normed * (dnormed * normed).mean(axes, keepdims=True)
-    if mean is not None:
-        dx = dx - dnormed.mean(axes, keepdims=True)
+    through_variance = normed * (dnormed * normed).mean(axes, keepdims=True)
+    dx = dnormed - dnormed.mean(axes, keepdims=True) - through_variance
     dscale, dbias = primitives.sum_to(dy * normed, affine), primitives.sum_to(dy, affine)
     return NormGrads(dx * inv_std, dscale, dbias)
 
