@@ -94,6 +94,18 @@ CASES = [
     statistics("layer_norm", lambda x: F.layer_norm(x, 4)),
     statistics("group_norm", group_norm(2)),
     statistics("instance_norm", instance_norm),
+    Case(
+        "fused_rms_norm_quant",
+        fused_rms_norm,
+        normal(3, 32),
+        normal(32),
+        normal(32),
+        normal(32),
+        normal(3, 32),
+        reference=exact_rms_norm,  # Paddle's own kernel needs AVX-512
+        grad=False,
+        dynamic=False,
+    ),
     Case("rsqrt in RMS norm", rms_norm, normal(2, 3, 20), normal(20)),
     Case(
         "pool3d in local response norm",
