@@ -1,0 +1,42 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from paddle_bridge.runtime.threads import allowed_cores
+
+WORKER = Path(__file__).with_name("train_in_parallel.py")
+
+
+def test_two_ranks_learn_what_they_do_without_the_bridge(tmp_path):
+    environment = os.environ | {
+        "FLAGS_use_bridge": "1",
+        "FLAGS_bridge_strict": "1",
+        "FLAGS_bridge_report": str(tmp_path / "report.json"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "PYTHONPATH": str(WORKER.parents[1]),
+    }
+    environment.pop("OMP_NUM_THREADS", None)
+    launch = "-m paddle.distributed.launch --host 127.0.0.1 --ips 127.0.0.1 --nproc_per_node 2"
+    run = subprocess.run(
+        [sys.executable, *launch.split(), WORKER, tmp_path],
+        env=environment,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+    (stock, first), (_, second) = (np.load(tmp_path / f"weights{rank}.npy") for rank in (0, 1))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first, stock, rtol=1e-4, atol=1e-5)
+    for name in ("report.json", "report.rank1.json"):
+        report = json.loads((tmp_path / name).read_text())
+        assert report["engine_runs"] == 8 * 2 + 3
+        threads = {program["threads"] for program in report["programs"] if program["segments"]}
+        assert threads == {max(1, allowed_cores() // 2)}
