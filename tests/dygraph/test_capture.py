@@ -146,6 +146,21 @@ def test_code_that_branches_on_a_size_is_captured_for_each():
     assert "a size that varies" in reasons(activity)
 
 
+def test_a_function_of_paddles_that_needs_the_batch_size():
+    class Distilled(Tunable):
+        def forward(self, x):
+            teacher = nn.functional.softmax(self.body(x * 2)).detach()
+            return nn.functional.kl_div(self.body(x), teacher, "batchmean")
+
+    def scenario():
+        model = Distilled()
+        return [differentiated(model, tensor(n, 256)) for n in (8, 3, 6)]
+
+    activity = assert_same_as_paddle(scenario)
+    assert activity.engine_runs == 6
+    assert "does not know its sizes" in reasons(activity)
+
+
 def count_globally(self, x):
     global GAIN
     GAIN += 1

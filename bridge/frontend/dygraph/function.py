@@ -15,6 +15,7 @@ from ...ir import DType, Graph
 from ...runtime.segment import InputSpec, Segment
 from .. import engine_op
 from ..engine_op import Gradients, Tensor
+from ..offload import require_kernels
 from . import tape
 from .compiler import Compiler
 from .joint import Differentiated, Joint
@@ -38,6 +39,7 @@ class _Variants:
     def forward(self, specs: Sequence[InputSpec]) -> Graph:
         joint, backend, skip = self._joint, self._compiler.backend, self._compiler.settings.deny
         graph = joint.graph(specs)
+        require_kernels(graph, joint.cluster, backend.library)
         if not joint.seeded:
             return graph
         halves = split(graph, joint.results, len(joint.seeded), joint.lasting, backend, skip)
@@ -59,7 +61,7 @@ class Function:
     def __init__(self, source: Differentiated, entry_point: str, may_draw: bool = True) -> None:
         """Raises Declined or Refusal unless the engine can run all of it."""
         compiler = Compiler(entry_point)
-        self.joint = joint = Joint(source, compiler.settings, compiler.backend.library)
+        self.joint = joint = Joint(source, compiler.settings)
         self.variants = _Variants(joint, compiler)
         graph = self.variants.forward(joint.specs)
         if len(graph.inputs) > len(joint.specs) and not may_draw:

@@ -77,6 +77,8 @@ class Handle:
         if type(target) is Value:
             if name == "shape":
                 return _shape(handles, target)
+            if name == "detach" and type(self) is Handle:
+                return handles.wrap(lambda: _detached(target))
             if type(self) is Size or not purity.is_tensor_attribute(name):
                 raise Refusal(f"it uses Tensor.{name}")
         elif isinstance(target, type):
@@ -127,6 +129,12 @@ def _shape(handles: Handles, tensor: Any) -> Any:
         for axis, size in enumerate(tensor.shape)
     ]
     return paddle.Size(sizes) if min(tensor.shape, default=0) >= 0 else sizes
+
+
+def _detached(tensor: Any) -> Any:
+    copy = paddle.assign(tensor)
+    copy.stop_gradient = True
+    return copy
 
 
 def _needs_value(handle: Handle, *_: object) -> NoReturn:

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import flags, ir
-from ...backends.library import Library
 from ...ir import Graph, Value
 from ...ops.registry import TRANSLATORS, Translator
 from ...runtime.segment import InputSpec
-from ..offload import DENIED, is_denied, require_kernels
+from ..offload import DENIED, is_denied
 from ..partition import partition
 from ..pir import PirBlock
 from ..records import Cluster, OpRecord, Role, Variable
@@ -38,13 +37,13 @@ def _seed(x: Value, value: Value) -> Value:
 class Joint:
     """The whole program as one cluster. Raises Declined or Refusal if it cannot be one."""
 
-    def __init__(self, source: Differentiated, settings: flags.Settings, library: Library) -> None:
+    def __init__(self, source: Differentiated, settings: flags.Settings) -> None:
         try:
             block = PirBlock(source.program)
         except NotImplementedError as error:
             raise Refusal(str(error)) from error
-        self._constants, self._library = constants_of(block.records), library
-        self._cluster = cluster = _one_cluster(block.records, settings)
+        self._constants = constants_of(block.records)
+        self.cluster = cluster = _one_cluster(block.records, settings)
         makers = {variable.storage: record for record in cluster.ops for variable in record.writes}
         positions = {block.variable(value): i for i, value in enumerate(source.inputs)}
 
@@ -85,8 +84,7 @@ class Joint:
 
     def graph(self, specs: Sequence[InputSpec]) -> Graph:
         """From inputs, state, keys and seeds to results and gradients. Raises Declined."""
-        graph = build_graph(self._cluster, self._constants, specs)
-        require_kernels(graph, self._cluster, self._library)
+        graph = build_graph(self.cluster, self._constants, specs)
         first_seed = len(graph.outputs) - len(self.seeded)
         return replace(
             graph,
@@ -117,8 +115,14 @@ def _read_afresh(weights: Sequence[Variable], ops: Sequence[OpRecord]) -> dict[V
     return {weight: twin for weight, twin in twins.items() if twin in read}
 
 
+def _is_work(record: OpRecord) -> bool:
+    if record.role is Role.SOURCE:
+        return record.name == "full"  # which is no constant if something overwrites it
+    return record.role is Role.COMPUTE or (record.role is Role.STRUCTURE and bool(record.writes))
+
+
 def _one_cluster(records: Sequence[OpRecord], settings: flags.Settings) -> Cluster:
-    work = [r for r in records if r.role is Role.COMPUTE or (r.role is Role.STRUCTURE and r.writes)]
+    work = list(filter(_is_work, records))
     for record in work:
         if is_denied(record.name, settings):
             raise Declined(record, DENIED)

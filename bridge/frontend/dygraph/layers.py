@@ -25,6 +25,7 @@ from ..engine_op import Tensor
 from ..translate import Declined
 from . import tape
 from .function import Function
+from .generality import require_general
 from .guards import Guards
 from .nests import filled, hollowed
 from .refusal import Refusal, report_once, require_plain_tensors
@@ -165,6 +166,7 @@ class History:
         try:
             trace = Trace(layer, call.hollow, call.tensors, shapes, guards)
             _require_worthwhile(trace, call)
+            require_general(layer, call.hollow, call.tensors, shapes)
             function = Function(trace.source, ENTRY_POINT, call.may_draw)
             return Capture(
                 call.key, shapes, guards, function, trace.parameters, trace.hollow_result

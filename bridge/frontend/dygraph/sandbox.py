@@ -108,8 +108,8 @@ class Sandbox:
         return MISSING
 
     def write(self, owner: Any, name: str, value: Any) -> None:
-        """Only Paddle's layers get here. Batch norm respells its format, to the same each time."""
-        if name != "_data_format":
+        """Only Paddle's layers get here. Some settle their format on their first call."""
+        if name.lstrip("_") != "data_format":
             raise Refusal(f"it assigns the attribute {name}")
         self._guards.assign(vars(owner), name, value)
 

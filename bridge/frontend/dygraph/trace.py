@@ -23,11 +23,19 @@ from .nests import filled, hollowed
 from .refusal import Refusal
 from .sandbox import Sandbox
 
-# In dygraph mode, their results share memory with their first operand.
+# In dygraph mode, their results share memory with their first operand. `assign` may be `detach`.
 _VIEWS = {
     f"pd_op.{name}"
     for name in (
-        *("as_strided", "diagonal", "flatten", "index_select_strided", "reshape", "slice"),
+        *(
+            "assign",
+            "as_strided",
+            "diagonal",
+            "flatten",
+            "index_select_strided",
+            "reshape",
+            "slice",
+        ),
         *("squeeze", "strided_slice", "transpose", "unbind", "unsqueeze", "view_shape"),
     )
 }
