@@ -9,14 +9,21 @@ from .registry import Ints, Outputs, translates
 
 @translates("reshape")
 def reshape(x: Value, *, shape: Shape) -> Value:
-    """A 0 copies the size that `x` has there, unless `x` is empty."""
-    if x.size == 0 and -1 not in shape:
-        return x.reshape(shape)
+    """A 0 copies the size that `x` has there, unless `x` is empty and there is no -1."""
+    if 0 in shape and -1 not in shape:
+        if x.size == 0:
+            return x.reshape(shape)
+        ir.assume_nonnegative(x.size - 1, "")
     for axis, size in enumerate(shape):
         if isinstance(size, dims.Poly):  # were it 0 or -1, it would mean something else
             ir.assume_nonnegative(size - 1, "")
         ir.expect(size != 0 or axis < x.rank, f"{x.type} has no axis {axis} to copy the size of")
-    return x.reshape(x.shape[axis] if size == 0 else size for axis, size in enumerate(shape))
+    ir.expect(shape.count(-1) <= 1, f"cannot infer the -1 in {list(shape)}")
+    # The copied sizes cancel, so the -1 has a meaning even where one of them is 0.
+    copied = {axis: x.shape[axis] for axis, size in enumerate(shape) if size == 0}
+    others = dims.product(n for axis, n in enumerate(x.shape) if axis not in copied)
+    inferred = others // dims.product(size for size in shape if size not in (0, -1))
+    return x.reshape(inferred if n == -1 else copied.get(axis, n) for axis, n in enumerate(shape))
 
 
 @translates("flatten")

@@ -9,6 +9,8 @@ CASES = [
     Case(
         "reshape a transpose", lambda x: x.transpose([2, 0, 1]).reshape([-1, 10]), normal(3, 4, 5)
     ),
+    Case("reshape an empty batch", lambda x: x.reshape([0, -1, 2]), normal(0, 4, 5)),
+    Case("reshape nothing", lambda x: [x.reshape([0, 0]), x.reshape([-1, 3])], normal(3, 0)),
     Case("flatten", lambda x: paddle.flatten(x, 1), normal(3, 4, 5)),
     Case("unsqueeze", lambda x: x.unsqueeze([0, -1]), normal(3, 4)),
     Case("squeeze", lambda x: x.squeeze([1, 2]), normal(3, 1, 4, 1)),
