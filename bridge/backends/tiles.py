@@ -25,15 +25,24 @@ def _is_contiguous(place: Strided, axis: int) -> bool:
     return place.strides[axis] == 1 or place.shape[axis] == 1
 
 
+def _suits_winograd(weight: Value, sliding: Sliding) -> bool:
+    """With few channels the transforms cost more than they save, and with many the weights do."""
+    outputs, inputs, *window = map(dims.estimate, weight.shape)
+    dense_3x3 = window == [3, 3] and sliding.strides == sliding.dilations == (1, 1)
+    return dense_3x3 and inputs % PANEL == 0 and inputs >= 32 and 16 <= outputs <= 256**2 // inputs
+
+
 @TILES.supports(conv_layer, linear_layer)
 def layer(node: Node) -> Request | None:
-    """oneDNN keeps the layers whose sizes are fixed: it prepares for them only once."""
+    """A layer of fixed sizes is left to oneDNN, which prepares once, unless Winograd suits it."""
     x, weight, bias, residual = node.inputs
     assert x and weight
     window, groups = weight.shape[2:] or (1, 1), node.attrs.get("groups", 1)
     channels = dims.estimate(node.out.shape[1])
+    sliding = node.attrs.get("sliding", _POINTWISE)
+    kernel = "winograd" if groups == 1 and _suits_winograd(weight, sliding) else "layer"
     if (
-        isinstance(x.size, int)
+        (isinstance(x.size, int) and kernel == "layer")
         or not (is_float32(node) and is_constant(weight) and len(window) == 2)
         or dims.estimate(dims.product(window)) > MAX_WINDOW
         or node.attrs["activation"] not in _ACTIVATIONS
@@ -46,10 +55,9 @@ def layer(node: Node) -> Request | None:
         "bias": bias and dense(bias),
         "residual": residual and dense(residual, channels_last),
     }
-    sliding = node.attrs.get("sliding", _POINTWISE)
     geometry = {**sliding._asdict(), "window": window, "groups": (groups,)}
     settings = {name: node.attrs[name] for name in ("activation", "gain", "shift")}
-    return Request("layer", inputs, {"out": dense(node.out, channels_last)}, geometry, settings)
+    return Request(kernel, inputs, {"out": dense(node.out, channels_last)}, geometry, settings)
 
 
 def _heads_side_by_side(rank: int) -> Sequence[int]:

@@ -1,4 +1,4 @@
-"""Compiled kernels, kept between runs. Losing or damaging an entry costs only time."""
+"""Compiled kernels and models, kept between runs. Losing or damaging an entry costs only time."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
-MAX_ENTRIES = 20_000  # of a few kilobytes each
+MAX_BYTES = 128 << 20
+SMALL_ENTRY = 1 << 13
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -25,9 +26,15 @@ def write(key: str, content: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
             file.write(hashlib.sha256(content).digest() + content)
         Path(file.name).replace(folder / key)  # atomic, so other processes never see a part
-        if key.endswith("00"):  # now and then
-            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-MAX_ENTRIES]:
-                old.unlink()
+        if len(content) > SMALL_ENTRY or key.endswith("00"):  # small ones only now and then
+            _drop_oldest(folder)
+
+
+def _drop_oldest(folder: Path) -> None:
+    room = MAX_BYTES
+    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
+        if (room := room - entry.stat().st_size) < 0:
+            Path(entry).unlink(missing_ok=True)
 
 
 def _folder() -> Path:

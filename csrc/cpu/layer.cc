@@ -1,9 +1,8 @@
 // A dense or depthwise convolution with constant weights, or a product with them, and its epilogue.
 // oneDNN generates code for each size, which takes longer than running a small model. This needs
 // none.
-#include "core/kernel.h"
+#include "cpu/epilogue.h"
 #include "cpu/parallel.h"
-#include "cpu/tile.h"
 #include "onednn/packing.h"
 #include "onednn/primitive.h"
 
@@ -12,13 +11,6 @@ namespace {
 
 constexpr int64_t kPixelsInTask = 8 * kRows;
 constexpr int64_t kChannelsInTask = 64;  // whose weights stay in the cache for all those pixels
-
-enum class Activation { kNone, kRelu, kHardswish, kSwish };
-
-const std::map<std::string, Activation> kActivations = {{"", Activation::kNone},
-                                                        {"relu", Activation::kRelu},
-                                                        {"hardswish", Activation::kHardswish},
-                                                        {"swish", Activation::kSwish}};
 
 // A matrix is one row of pixels, and its weights have a window of one.
 Layout as_images(Layout matrix) {
@@ -52,17 +44,13 @@ class Layer : public Kernel {
   explicit Layer(const KernelSpec& spec)
       : x_(as_images(spec.operand("x"))),
         out_(as_images(spec.operand("out"))),
-        bias_(spec.optional_operand("bias")),
-        residual_(spec.optional_operand("residual")),
         weights_(in_panels(spec.operand("weight"))),
         depthwise_(spec.dim("groups") > 1),
         terms_(depthwise_ ? 1 : x_.shape[1]),
         channels_(out_.shape[1]),
         pixels_(product(out_.shape) / channels_),
         parts_(depthwise_ ? 1 : ceil_div(channels_, kChannelsInTask)),
-        activation_(kActivations.at(spec.setting<std::string>("activation"))),
-        gain_(spec.setting<double>("gain")),
-        shift_(spec.setting<double>("shift")),
+        epilogue_(spec),
         zeros_(x_.shape[1]) {
     const Dims size = spec.dims("window"), strides = spec.dims("strides");
     const Dims dilations = spec.dims("dilations"), before = spec.dims("pad_before");
@@ -83,15 +71,10 @@ class Layer : public Kernel {
   }
 
   void run(void* const* operands, std::byte*) override {
-    const auto floats = [&](const std::optional<Layout>& operand) {
-      return operand ? static_cast<const float*>(operands[operand->slot]) : nullptr;
-    };
     const int64_t work = pixels_ * channels_ * (1 + terms_ * entries_.size() / 2);
     parallel_for(ceil_div(pixels_, kPixelsInTask) * parts_, work, [&](int64_t begin, int64_t end) {
-      run_vectorised(Tasks{*this, static_cast<const float*>(operands[x_.slot]),
-                           static_cast<const float*>(weights_->get_data_handle()), floats(bias_),
-                           floats(residual_), static_cast<float*>(operands[out_.slot]), begin,
-                           end});
+      run_vectorised(Tasks{*this, operands, static_cast<const float*>(operands[x_.slot]),
+                           static_cast<const float*>(weights_->get_data_handle()), begin, end});
     });
   }
 
@@ -103,8 +86,8 @@ class Layer : public Kernel {
  private:
   struct Tasks {
     const Layer& layer;
-    const float *x, *weights, *bias, *residual;
-    float* out;
+    void* const* operands;
+    const float *x, *weights;
     int64_t begin, end;
 
     template <int kLanes>
@@ -131,7 +114,6 @@ class Layer : public Kernel {
 
     template <int kLanes, int kHeight, int kWidth>
     BRIDGE_INLINE void compute(const Window* windows, int64_t pixel, int64_t first) const {
-      using Floats = typename Simd<kLanes>::Floats;
       Tile<kLanes, kHeight, kWidth> tile;
       const int64_t terms = layer.terms_, panel_size = layer.entries_.size() * terms * kPanel;
       uint64_t any = 0, all = ~any;
@@ -154,31 +136,7 @@ class Layer : public Kernel {
           tile.add_products(rows, panels, panel_size, first, terms);
         }
       }
-
-      const int64_t channels = layer.channels_, corner = pixel * channels + first;
-      // Only a tile's last vector can be partial.
-      const auto count = [&](int j) BRIDGE_INLINE {
-        return j < (kWidth - 1) * kLanes ? kLanes : channels - first - j;
-      };
-      const auto add = [&](const float* from, int64_t stride) BRIDGE_INLINE {
-        tile.each([&](Floats& y, int i, int j)
-                      BRIDGE_INLINE { y += tile.load(from + i * stride + j, count(j)); });
-      };
-      if (bias) add(bias + first, 0);
-      if (residual) add(residual + corner, channels);
-      if (layer.activation_ == Activation::kRelu) {
-        tile.each([](Floats& y, int, int) BRIDGE_INLINE { y = y > 0 ? y : Floats{}; });
-      } else if (layer.activation_ == Activation::kHardswish) {
-        tile.each([&](Floats& y, int, int)
-                      BRIDGE_INLINE { y *= tile.clip(y * (1.f / 6) + 0.5f, 0, 1); });
-      } else if (layer.activation_ == Activation::kSwish) {
-        tile.each([&](Floats& y, int, int) BRIDGE_INLINE { y /= 1 + tile.exp(-y); });
-      }
-      const float gain = layer.gain_, shift = layer.shift_;
-      float* const to = out + corner;
-      tile.each([&](Floats& y, int i, int j) BRIDGE_INLINE {
-        tile.store(to + i * channels + j, y * gain + shift, count(j));
-      });
+      layer.epilogue_.store(tile, operands, pixel, first);
     }
   };
 
@@ -195,12 +153,10 @@ class Layer : public Kernel {
   }
 
   const Layout x_, out_;
-  const std::optional<Layout> bias_, residual_;
   const std::shared_ptr<const dnnl::memory> weights_;
   const bool depthwise_;
   const int64_t terms_, channels_, pixels_, parts_;
-  const Activation activation_;
-  const float gain_, shift_;
+  const Epilogue epilogue_;
   const std::vector<float> zeros_;  // stands in for a pixel of padding
   std::vector<Window> windows_[2];  // for each row and each column of the result
   Dims entries_;                    // the offset of each entry of a window from its start

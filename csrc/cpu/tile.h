@@ -10,7 +10,7 @@
 
 #pragma GCC diagnostic ignored "-Wpsabi"  // no vector is ever passed between real functions
 #define BRIDGE_INLINE __attribute__((always_inline))
-#define BRIDGE_UNROLL _Pragma("GCC unroll 8")
+#define BRIDGE_UNROLL _Pragma("GCC unroll 16")
 
 namespace bridge::tiles {
 

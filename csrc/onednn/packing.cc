@@ -37,7 +37,8 @@ class Copies {
 
 }  // namespace
 
-Packed packed(const dnnl::memory& weights, const Desc& layout) {
+Packed packed(const dnnl::memory& weights, const Desc& layout,
+              const std::function<void(void*)>& fill) {
   static auto* copies = new Copies;  // kernels may outlive this library's statics
   const void* source = weights.get_data_handle();
   const Desc from = weights.get_desc();
@@ -46,7 +47,11 @@ Packed packed(const dnnl::memory& weights, const Desc& layout) {
 
   lock.unlock();
   dnnl::memory original = weights, copy(layout, weights.get_engine());
-  dnnl::reorder(original, copy).execute(dnnl::stream(weights.get_engine()), original, copy);
+  if (fill) {
+    fill(copy.get_data_handle());
+  } else {
+    dnnl::reorder(original, copy).execute(dnnl::stream(weights.get_engine()), original, copy);
+  }
   lock.lock();
 
   if (Packed found = copies->find(source, from, layout)) return found;  // a clone was quicker

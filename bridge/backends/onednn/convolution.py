@@ -1,6 +1,6 @@
 """Convolution and its gradients."""
 
-from ...ir import Node, Shape, Value, fused
+from ...ir import Node, Shape, Value, dims, fused
 from ...ir.fused_op import FusedOp
 from ..library import Operand, Request, channels_last
 from .support import ONEDNN, is_float32
@@ -10,9 +10,20 @@ def _image(value: Value) -> Operand:
     return Operand(value, channels_last)
 
 
+def _has_window_wholly_in_padding(node: Node) -> bool:
+    """oneDNN accepts such geometry, and then some of its kernels crash."""
+    window = (node.out if node.op is fused.conv_weight_grad else node.operands[1]).shape[2:]
+    _, dilations, *paddings = node.attrs["sliding"]
+    return any(
+        dims.is_nonnegative(padding - (size - 1) * dilation - 1)
+        for side in paddings
+        for padding, size, dilation in zip(side, window, dilations, strict=True)
+    )
+
+
 @ONEDNN.supports(fused.conv, fused.conv_input_grad, fused.conv_weight_grad)
 def convolution(node: Node) -> Request | None:
-    if not is_float32(node) or node.out.rank > 5:
+    if not is_float32(node) or node.out.rank > 5 or _has_window_wholly_in_padding(node):
         return None
     assert isinstance(node.op, FusedOp)
     inputs = {

@@ -1,0 +1,68 @@
+// Finishes a tile of a layer: stores activation(sums + bias + residual) * gain + shift.
+#pragma once
+
+#include "core/kernel.h"
+#include "cpu/tile.h"
+
+namespace bridge::tiles {
+
+// The result and the residual are dense, with their channels last.
+class Epilogue {
+ public:
+  explicit Epilogue(const KernelSpec& spec)
+      : out_(spec.operand("out").slot),
+        bias_(slot(spec, "bias")),
+        residual_(slot(spec, "residual")),
+        channels_(spec.operand("out").shape[1]),
+        activation_(kActivations.at(spec.setting<std::string>("activation"))),
+        gain_(spec.setting<double>("gain")),
+        shift_(spec.setting<double>("shift")) {}
+
+  // The tile's rows are the pixels from `pixel` on, and its columns the channels from `first` on.
+  template <int kLanes, int kHeight, int kWidth>
+  BRIDGE_INLINE void store(Tile<kLanes, kHeight, kWidth>& tile, void* const* operands,
+                           int64_t pixel, int64_t first) const {
+    using Floats = typename Simd<kLanes>::Floats;
+    const int64_t channels = channels_, corner = pixel * channels + first;
+    const auto count = [&](int j) BRIDGE_INLINE {  // only the last vector can be partial
+      return j < (kWidth - 1) * kLanes ? kLanes : channels - first - j;
+    };
+    const auto add = [&](size_t operand, int64_t offset, int64_t stride) BRIDGE_INLINE {
+      const float* from = static_cast<const float*>(operands[operand]) + offset;
+      tile.each([&](Floats& y, int i, int j)
+                    BRIDGE_INLINE { y += tile.load(from + i * stride + j, count(j)); });
+    };
+    if (bias_) add(*bias_, first, 0);
+    if (residual_) add(*residual_, corner, channels);
+    if (activation_ == kRelu) {
+      tile.each([](Floats& y, int, int) BRIDGE_INLINE { y = y > 0 ? y : Floats{}; });
+    } else if (activation_ == kHardswish) {
+      tile.each([&](Floats& y, int, int)
+                    BRIDGE_INLINE { y *= tile.clip(y * (1.f / 6) + 0.5f, 0, 1); });
+    } else if (activation_ == kSwish) {
+      tile.each([&](Floats& y, int, int) BRIDGE_INLINE { y /= 1 + tile.exp(-y); });
+    }
+    const float gain = gain_, shift = shift_;
+    float* const to = static_cast<float*>(operands[out_]) + corner;
+    tile.each([&](Floats& y, int i, int j)
+                  BRIDGE_INLINE { tile.store(to + i * channels + j, y * gain + shift, count(j)); });
+  }
+
+ private:
+  enum Activation { kNone, kRelu, kHardswish, kSwish };
+  static inline const std::map<std::string, Activation> kActivations = {
+      {"", kNone}, {"relu", kRelu}, {"hardswish", kHardswish}, {"swish", kSwish}};
+
+  static std::optional<size_t> slot(const KernelSpec& spec, const std::string& name) {
+    const auto operand = spec.optional_operand(name);
+    return operand ? std::optional(operand->slot) : std::nullopt;
+  }
+
+  const size_t out_;
+  const std::optional<size_t> bias_, residual_;
+  const int64_t channels_;
+  const Activation activation_;
+  const float gain_, shift_;
+};
+
+}  // namespace bridge::tiles

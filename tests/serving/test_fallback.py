@@ -1,0 +1,90 @@
+"""Models with ops that the engine lacks."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import inference, nn
+
+import paddle_bridge
+from support.programs import Activity, bridged
+from support.serving import Net, assert_matches, configured, create, normal, save
+
+X = normal(2, 3, 16, 16)
+
+
+def test_an_unsupported_op_runs_between_segments(tmp_path):
+    first, slopes, second = nn.Conv2D(3, 32, 3), nn.PReLU(32), nn.Conv2D(32, 4, 1)
+    net = Net(lambda x: second(paddle.i0(slopes(first(x).tanh()))) * 2, first, slopes, second)
+    files = save(net, tmp_path, [-1, 3, -1, -1])
+    with bridged(strict=False, deny=["prelu", "i0"]) as activity:
+        predictor = create(files)
+        assert_matches(net, predictor, X)
+        assert_matches(net, predictor.clone(), normal(1, 3, 5, 9))
+    assert [op for op, _ in activity.fallbacks] == ["prelu", "i0"]
+    assert len(activity.segments) == 2
+
+
+def test_scraps_between_unsupported_ops_stay_with_paddle(tmp_path):
+    linear = nn.Linear(4, 4)
+
+    def forward(x):
+        x = linear(x).tanh()
+        for _ in range(25):
+            x = paddle.sin(x).abs()
+        return x
+
+    net = Net(forward, linear)
+    files = save(net, tmp_path, [2, 4])
+    with bridged(strict=False, deny=["sin"]) as activity:
+        assert_matches(net, create(files), normal(2, 4))
+    assert len(activity.segments) == 1
+
+
+def handed_back(net, config, **options):
+    """The reasons in the report."""
+    activity = Activity()
+    with paddle_bridge.enable(**options):
+        assert_matches(net, inference.create_predictor(config), X)
+    assert activity.engine_runs == 0 and not activity.offloaded
+    return " ".join(reason for _, reason in activity.fallbacks)
+
+
+def test_a_model_goes_back_if_paddle_would_lose_onednn(net, files):
+    assert "handed back for its conv2d" in handed_back(net, configured(*files), deny=["conv2d"])
+
+
+def test_a_quantised_model_goes_back(tmp_path):
+    conv = nn.Conv2D(3, 4, 1)
+
+    def forward(x):
+        return conv(paddle._C_ops.fake_quantize_dequantize_abs_max(x, 8, 1)[0])
+
+    net = Net(forward, conv)
+    assert "quantised" in handed_back(net, configured(*save(net, tmp_path, X.shape)))
+
+
+def test_a_config_that_asks_for_int8_goes_back(net, files):
+    config = configured(*files)
+    config.enable_mkldnn_int8(set())
+    assert "int8" in handed_back(net, config)
+
+
+def test_a_fault_in_the_compiler_is_a_warning(net, files, monkeypatch):
+    monkeypatch.setattr("paddle_bridge.backends.backend.lower", lambda *_: 1 / 0)
+    with pytest.warns(paddle_bridge.BridgeWarning, match="Paddle serves it"):
+        assert "failed" in handed_back(net, configured(*files))
+
+
+def test_control_flow(tmp_path):
+    linear = nn.Linear(4, 4)
+
+    def forward(x):
+        y = linear(x).tanh()
+        return paddle.static.nn.cond(x.sum() > 0, lambda: y * 2, lambda: y - linear.bias)
+
+    net = Net(forward, linear)
+    files = save(net, tmp_path, [-1, 4])
+    with bridged(strict=False):
+        predictor = create(files)
+        for sign in (1, -1):
+            assert_matches(net, predictor, sign * np.abs(normal(3, 4)))

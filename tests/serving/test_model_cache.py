@@ -1,0 +1,88 @@
+"""Compiled models on disk."""
+
+from unittest import mock
+
+import paddle
+import pytest
+from paddle import nn
+
+from paddle_bridge.codegen.llvm.jit import Target
+from paddle_bridge.frontend import serving
+from support.programs import bridged
+from support.serving import assert_matches, create, in_new_process, normal, run, save
+
+X = normal(2, 3, 9, 11)
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "paddle-bridge"
+
+
+def compiles(net, files, x=X, **options):
+    with bridged(**options), mock.patch.object(serving, "offload", wraps=serving.offload) as spy:
+        assert_matches(net, create(files), x)
+    return spy.called
+
+
+def test_the_next_process_compiles_nothing(net, files, cache_folder):
+    assert compiles(net, files)
+    script = """
+        from unittest import mock
+
+        predictor = mock.patch("paddle_bridge.frontend.serving.offload", None)(create)(sys.argv[1:])
+        net = residual_net()
+        net.eval()
+        assert_matches(net, predictor, normal(2, 3, 9, 11))
+        assert_matches(net, predictor, normal(0, 3, 9, 11))  # which needs another variant
+        print("{ops_offloaded} {ops_total}".format(**paddle_bridge.report()))
+    """
+    offloaded, total = in_new_process(script, *files).split()[-2:]
+    assert offloaded == total != "0"
+    assert cache_folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(("width", "shared"), [(100, True), (1, False)])
+def test_an_entry_never_serves_old_weights(width, shared, tmp_path, cache_folder):
+    """Code absorbs tiny weights, so those are part of the key."""
+    for seed in (1, 2):
+        with paddle.utils.unique_name.guard():
+            net = nn.Linear(width, width, bias_attr=nn.initializer.Normal())
+            files = save(net, tmp_path, [-1, width])
+        assert compiles(net, files, normal(3, width)) == (seed == 1 or not shared)
+
+
+def test_the_key_has_the_version_the_processor_and_the_settings(net, files, cache_folder):
+    assert compiles(net, files) and not compiles(net, files, threads=1)
+    assert compiles(net, files, deny=["layers"])
+    with mock.patch("paddle_bridge.runtime.model_cache._installation", list):
+        assert compiles(net, files)
+    with mock.patch.object(Target, "host", lambda: Target("haswell", "")):
+        assert compiles(net, files)
+
+
+def test_a_damaged_entry_is_rebuilt(net, files, cache_folder):
+    assert compiles(net, files)
+    for entry in cache_folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-7])
+    assert compiles(net, files) and not compiles(net, files)
+
+
+def test_a_cache_that_cannot_be_written_or_is_not_private(net, files, cache_folder):
+    cache_folder.parent.touch()
+    assert compiles(net, files) and compiles(net, files)
+    cache_folder.parent.unlink()
+    assert compiles(net, files)
+    cache_folder.chmod(0o777)
+    assert compiles(net, files)
+
+
+def test_the_cache_is_bounded_in_bytes(files, cache_folder, monkeypatch):
+    monkeypatch.setattr("paddle_bridge.codegen.disk_cache.MAX_BYTES", 100_000)
+    cache_folder.mkdir(0o700, parents=True)
+    for name in range(20):
+        (cache_folder / str(name)).write_bytes(bytes(50_000))
+    with bridged():
+        run(create(files), X)
+    assert 0 < sum(entry.stat().st_size for entry in cache_folder.iterdir()) <= 100_000
