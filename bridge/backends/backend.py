@@ -80,7 +80,7 @@ class Backend(abc.ABC):
 
     def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
         graph = self.optimize(graph, skip)
-        lowered = lower(graph, Library(BUILTIN, self.library))
+        lowered = lower(graph, Library(self.library, BUILTIN))
         ordered = schedule(lowered)
         calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
         kernels = [(c.kernel, sorted(c.origins, key=lambda o: o.position)) for c in calls]
