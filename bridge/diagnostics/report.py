@@ -24,6 +24,15 @@ FORMAT, VERSION = "paddle-bridge-report", 1
 class Fallback(NamedTuple):
     op: str
     reason: str
+    source: str | None = None  # the line of the user's code that made the op
+
+
+class Part(NamedTuple):
+    """A segment, or an op left to Paddle, in the order in which a program runs them."""
+
+    segment: int | None
+    op: str | None
+    after: list[int]  # the earlier parts whose results it reads
 
 
 class SegmentRecord:
@@ -64,6 +73,7 @@ class ProgramRecord:
     compile_seconds: float = 0.0
     segments: list[SegmentRecord] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
         offloaded = sum(len(segment.ops) for segment in self.segments)
@@ -75,6 +85,7 @@ class ProgramRecord:
             "compile_seconds": self.compile_seconds,
             "segments": [segment.as_dict() for segment in self.segments],
             "fallbacks": [fallback._asdict() for fallback in self.fallbacks],
+            "parts": [part._asdict() for part in self.parts],
         }
 
 
@@ -110,7 +121,7 @@ def summary(full: dict[str, Any]) -> str:
         )
         if kernels:
             lines.append("    kernels: " + ", ".join(f"{n} {k}" for k, n in kernels.most_common()))
-        fallbacks = Counter(Fallback(**fallback) for fallback in program["fallbacks"])
+        fallbacks = Counter((f["op"], f["reason"]) for f in program["fallbacks"])
         lines += [
             f"    left to Paddle: {n} x {op}: {why}" for (op, why), n in fallbacks.most_common()
         ]
