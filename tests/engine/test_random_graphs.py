@@ -1,12 +1,8 @@
-import os
-
 import pytest
 
 from paddle_bridge.codegen.llvm.jit import Target
 from support.graphs import check_compiled, compile_graph
-from support.random_graphs import random_graph
-
-SEEDS = range(*map(int, os.environ.get("BRIDGE_TEST_SEEDS", "0:150").split(":")))
+from support.random_graphs import SEEDS, random_graph
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,6 +1,7 @@
 """Seeded random graphs: chains of views, arithmetic and reductions that reuse earlier values."""
 
 import math
+import os
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ from paddle_bridge.ir import DType, dims, fused, windows
 
 from .graphs import trace
 
+SEEDS = range(*map(int, os.environ.get("BRIDGE_TEST_SEEDS", "0:150").split(":")))
 BATCH = dims.Symbol("batch")
 SIZES = [1, 2, 3, 5, 8, 16, 17, 32, 70]
 MAX_ELEMENTS = 400_000

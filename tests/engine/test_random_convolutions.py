@@ -1,0 +1,70 @@
+"""oneDNN picks among many convolution kernels, so the geometry is drawn at random."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from paddle_bridge import ir
+from paddle_bridge.ir import Sliding, fused
+from support.graphs import check_compiled, compile_graph, kernels_of, trace, type_of
+from support.random_graphs import SEEDS
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_convolution_and_its_gradients(seed):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    rank = rng.choice([1, 2, 2, 2, 3])
+
+    def draw(*choices):
+        return tuple(rng.choices(choices, k=rank))
+
+    window = rng.choice([draw(1), draw(3), draw(1, 2, 3, 5)])
+    excess = rng.choice([0, 0, 0, 0, 3])  # of padding, so that windows lie wholly in it
+    before, after = (tuple(rng.randrange(k + excess) for k in window) for _ in range(2))
+    sliding = Sliding(draw(1, 1, 2, 3), draw(1, 1, 1, 2), before, rng.choice([before, after]))
+    image = tuple(
+        max(1, (k - 1) * dilation + 1 - before - after) + rng.choice([0, 1, 4, 24 // rank])
+        for k, _, dilation, before, after in zip(window, *sliding, strict=True)
+    )
+    groups, inputs, outputs = rng.choice(
+        [(1, 3, 16), (1, 20, 33), (1, 32, 1), (2, 16, 8), (3, 1, 2), (8, 1, 1), (24, 1, 1)]
+    )
+    batch = rng.choice([1, 3])
+    shapes = [
+        (batch, groups * inputs, *image),
+        (groups * outputs, inputs, *window),
+        (groups * outputs,),
+        (batch, groups * outputs, *sliding.positions(image, window)),
+    ]
+
+    def all_three(x, weight, bias, dy):
+        geometry = {"sliding": sliding, "groups": groups}
+        return (
+            ir.relu(fused.conv(x, weight, bias, **geometry)),
+            fused.conv_input_grad(dy, weight, image=image, **geometry),
+            fused.conv_weight_grad(x, dy, window=window, **geometry),
+        )
+
+    arrays = [numbers.standard_normal(shape, "float32") for shape in shapes]
+    graph = trace(all_three, *map(type_of, arrays))
+    compiled = compile_graph(graph)
+    assert {"onednn.conv", "onednn.matmul"} & set(kernels_of(compiled))
+    check_compiled(compiled, graph, arrays)
+
+
+def test_onednn_limited_to_avx2():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        f"{__file__}::test_convolution_and_its_gradients",
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, capture_output=True
+    )
+    assert done.returncode == 0, done.stdout.decode()
