@@ -6,10 +6,11 @@ import contextlib
 import functools
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from .. import flags, ir
-from ..backends.backend import OPTIONAL_PASSES
+from ..backends.backend import OPTIONAL_PASSES, Backend
 from ..backends.devices import backend_for
 from ..backends.library import Library
 from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
@@ -27,6 +28,8 @@ from .translate import Declined, Translation, build_graph, constants_of
 # Between fallbacks, a cluster this small costs less in Paddle than a call of the engine does.
 SCRAP_OPS, SCRAP_ELEMENTS = 2, 1 << 12
 DENIED = "denied by FLAGS_bridge_deny"
+
+Veto: TypeAlias = Callable[[Mapping[OpRecord, str]], str | None]
 
 
 @contextlib.contextmanager
@@ -46,24 +49,45 @@ def offload(
     block: Block,
     entry_point: str,
     threads: int | None = None,
-    veto: Callable[[Mapping[OpRecord, str]], str | None] = lambda declined: None,
+    veto: Veto = lambda declined: None,
 ) -> list[Segment]:
     """The segments must be kept alive for as long as the rewritten program may run.
 
     `veto` sees the ops that were declined, and may give a reason to leave all the rest as well.
     """
     started, settings = time.perf_counter(), flags.current()
-    compute = [record for record in block.records if record.role is Role.COMPUTE]
-    threads = thread_count(settings.threads or threads or users_thread_count())
-    summary = ProgramRecord(entry_point, threads)
+    summary = ProgramRecord(
+        entry_point, thread_count(settings.threads or threads or users_thread_count())
+    )
     # Until the rewrite is done, all of it is Paddle's.
-    summary.fallbacks = _fallbacks(dict.fromkeys(compute, "the bridge failed on this program"))
+    failed = "the bridge failed on this program"
+    summary.fallbacks = _fallbacks({r: failed for r in block.records if r.role is Role.COMPUTE})
     PROGRAMS.append(summary)
 
     backend = backend_for(settings, summary.threads)
-    planner = _Planner(block.records, settings)
+    segments: dict[Cluster, Segment] = {}
+    fallbacks: list[Fallback] = []
+    blocks = [block]
+    for current in blocks:
+        planner = _Planner(current.records, settings, is_body=current is not block)
+        segments |= _offload_block(current, planner, backend, veto)
+        declined = {r: planner.declined[r] for r in current.records if r in planner.declined}
+        entered = [r for r in declined if r.bodies and not is_denied(r.name, settings)]
+        blocks += [read() for record in entered for read in record.bodies]
+        fallbacks += _fallbacks(declined, entered)
+
+    summary.fallbacks = fallbacks
+    summary.segments = [SegmentRecord([r.name for r in c.ops], s) for c, s in segments.items()]
+    summary.compile_seconds = time.perf_counter() - started
+    return list(segments.values())
+
+
+def _offload_block(
+    block: Block, planner: _Planner, backend: Backend, veto: Veto
+) -> dict[Cluster, Segment]:
     order, graphs = planner.plan(backend.library)
     if reason := veto(planner.declined):
+        compute = (record for record in block.records if record.role is Role.COMPUTE)
         graphs, planner.declined = {}, dict.fromkeys(compute, reason) | planner.declined
     segments = {
         cluster: Segment(
@@ -71,35 +95,32 @@ def offload(
             planner.specs(cluster),
             graph,
             backend,
-            skip=settings.deny,
+            skip=planner.settings.deny,
         )
         for cluster, graph in graphs.items()
     }
     if segments:
         block.rewrite(order, segments)
-
-    summary.fallbacks = _fallbacks(
-        {r: planner.declined[r] for r in compute if r in planner.declined}
-    )
-    summary.segments = [SegmentRecord([r.name for r in c.ops], s) for c, s in segments.items()]
-    summary.compile_seconds = time.perf_counter() - started
-    return list(segments.values())
+    return segments
 
 
-def _fallbacks(reasons: Mapping[OpRecord, str]) -> list[Fallback]:
-    return [
-        fallback
-        for record, reason in reasons.items()
-        for fallback in (
-            Fallback(record.name, reason),
-            *(Fallback(name, f"inside {record.name}") for name in record.nested),
-        )
-    ]
+def _fallbacks(
+    reasons: Mapping[OpRecord, str], entered: Container[OpRecord] = ()
+) -> list[Fallback]:
+    """With the ops in their bodies, unless those were `entered` and so speak for themselves."""
+    fallbacks = []
+    for record, reason in reasons.items():
+        inner = () if record in entered else record.nested
+        fallbacks += [Fallback(record.name, reason)]
+        fallbacks += [Fallback(name, f"inside {record.name}") for name in inner]
+    return fallbacks
 
 
 class _Planner:
-    def __init__(self, records: Sequence[OpRecord], settings: flags.Settings) -> None:
-        self.records, self.settings = records, settings
+    def __init__(
+        self, records: Sequence[OpRecord], settings: flags.Settings, is_body: bool
+    ) -> None:
+        self.records, self.settings, self._is_body = records, settings, is_body
         self.constants = constants_of(records)
         self.declined: dict[OpRecord, str] = {}
         self._learnt: dict[Variable, InputSpec] = {}
@@ -173,7 +194,8 @@ class _Planner:
         self.declined[record] = reason
 
     def _is_scrap(self, cluster: Cluster) -> bool:
-        if not self.declined or self.settings.strict or len(cluster.ops) > SCRAP_OPS:
+        among_fallbacks = self.declined or self._is_body
+        if not among_fallbacks or self.settings.strict or len(cluster.ops) > SCRAP_OPS:
             return False
         specs = (v.spec for record in cluster.ops for v in (*record.reads, *record.writes))
         shapes = (spec.shape for spec in specs if isinstance(spec, InputSpec))

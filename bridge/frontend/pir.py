@@ -1,7 +1,8 @@
-"""Reads and rewrites the global block of a PIR program."""
+"""Reads and rewrites a block of a PIR program."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from . import engine_op
 from .records import NO_INPUT, Cluster, OpRecord, Role, Slot, Variable, spec_of
 
 _CONSTANTS = {"pd_op.full", "pd_op.full_int_array"}
+_CONTROL_FLOW = {"pd_op.if", "pd_op.while"}
 _NAME_ATTRIBUTE_OF_SOURCE = {
     "builtin.parameter": "parameter_name",
     "pd_op.data": "name",
@@ -59,15 +61,24 @@ def _plain(attribute: Any) -> Any:
 class PirBlock:
     """`builtin.combine` and `builtin.split` get no records: they become lists of variables."""
 
-    def __init__(self, program: Any) -> None:
-        self._program, self._block = program, program.global_block()
+    def __init__(
+        self,
+        program: Any,
+        with_bodies: bool = False,
+        body: Any = None,
+        outer: PirBlock | None = None,
+    ) -> None:
+        """The global block, unless the `body` of an `if` or a `while` in `outer` is given."""
+        self._program, self._block = program, program.global_block() if body is None else body
+        self._with_bodies, self._outer = with_bodies, outer
         self._slots: dict[int, Slot] = {}  # by the identity of Paddle's value
         self._values: dict[Variable, Any] = {}  # and back
         self._by_name: dict[str, Variable] = {}
         self._ops: dict[OpRecord, list[Any]] = {}  # each op, and the splits of its results
         self._splits: set[int] = set()
         self._combines = []
-        self._shares_memory: str | None = None  # an op that hides the flow of data
+        self._obstacle: str | None = None  # something that hides the flow of data
+        self._borrowed: dict[Variable | None, Variable] = {}  # by their storage in `outer`
         self._drop_detaches()
         self._original_order = list(self._block.ops)
         for position, op in enumerate(self._original_order):
@@ -77,8 +88,8 @@ class PirBlock:
             elif op.id() not in self._splits:
                 self._read(op, position)
         self._demote_mutable_constants()
-        for record in self._ops if self._shares_memory else ():
-            record.obstacle = f"the program's {self._shares_memory} makes tensors share memory"
+        for record in self.records:
+            record.obstacle = self._obstacle or record.obstacle
 
     @property
     def records(self) -> list[OpRecord]:
@@ -101,7 +112,14 @@ class PirBlock:
     def _slot(self, value: Any) -> Any:
         if not value.initialized():
             return None
-        return self._slots.get(value.hash()) or self._declare(value)  # or an argument of the block
+        if value.hash() not in self._slots:  # an argument of this block, or a value from outside
+            outside = self._outer and self._outer._slot(value)
+            storage = outside.storage if isinstance(outside, Variable) else None
+            variable = self._declare(value, self._borrowed.get(storage))
+            if storage:
+                variable.persistent = storage.persistent
+                self._borrowed.setdefault(storage, variable)
+        return self._slots[value.hash()]
 
     def _declare(self, value: Any, alias_of: Variable | None = None) -> Variable:
         if value.is_dense_tensor_type() and not value.is_dist():
@@ -136,7 +154,7 @@ class PirBlock:
             self._read_opaque(record, op, operands, results)
         coalesced = op.name() == "pd_op.coalesce_tensor" and not op.result(1).use_empty()
         if op.name() in _HIDDEN_ALIASES or coalesced or self._overwrites_a_source(op):
-            self._shares_memory = record.name
+            self._obstacle = f"the program's {record.name} makes tensors share memory"
 
     def _read_opaque(
         self, record: OpRecord, op: Any, operands: list[Any], results: list[Any]
@@ -146,6 +164,10 @@ class PirBlock:
         if nested:
             operands += map(self._slot, core.pir.get_used_external_value(op))
             record.nested = [_short_name(inner) for inner in nested if _role(inner) is Role.COMPUTE]
+        if self._with_bodies and op.name() in _CONTROL_FLOW:
+            record.bodies = [
+                functools.partial(PirBlock, self._program, True, b, self) for b in op.blocks()
+            ]
         record.inputs = {str(i): slot for i, slot in enumerate(operands)}
         overwritten = operands if record.role is Role.COMPUTE else []
         record.outputs = {str(i): slot for i, slot in enumerate([*results, *overwritten])}
@@ -203,6 +225,8 @@ class PirBlock:
                         self._block.move_op_to_block_end(producer)
                 for op in self._ops[item]:
                     self._block.move_op_to_block_end(op)
+        if (last := self._original_order[-1]).name() == "cf.yield":
+            self._block.move_op_to_block_end(last)
         self._remove_replaced(
             [op for c in segments for record in c.ops for op in self._ops[record]]
         )
@@ -228,6 +252,7 @@ class PirBlock:
             # Paddle would otherwise recycle the memory of a parameter once this result is dead.
             self._values[variable].persistable = variable.storage.persistent
             old.replace_all_uses_with(self._values[variable])
+            self._slots[self._values[variable].hash()] = variable
 
     def _remove_replaced(self, replaced: list[Any]) -> None:
         doomed = {op.id() for op in replaced}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -48,6 +48,7 @@ class OpRecord:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     obstacle: str | None = None  # why no translator may have it
     nested: Sequence[str] = ()  # the compute ops in its blocks
+    bodies: Sequence[Callable[[], Block]] = ()  # to be read once its own block is rewritten
     translator: Translator | None = None  # in place of the one that its name selects
 
     @property

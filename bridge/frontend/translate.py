@@ -34,6 +34,7 @@ class Translation:
         self.values: dict[Variable, Value] = {}
         self._constants = constants
         self._numbers = itertools.count()
+        self.as_declared = True  # whether the inputs are such as Paddle inferred the results from
 
     def symbolic(self, sizes: Sizes) -> Shape:
         return tuple(Symbol(f"s{next(self._numbers)}").dim if n is None else n for n in sizes)
@@ -48,13 +49,18 @@ class Translation:
             with trace.originating_from((record.origin,) * (record.role is Role.COMPUTE)):
                 results = translator(operands, record.attrs, list(record.outputs))
             produced = {
-                variable.storage: _checked(name, variable, value, name in translator.mistyped)
+                variable.storage: _checked(
+                    name, variable, value, self._is_trusted(name, translator)
+                )
                 for name, slot in record.outputs.items()
                 for variable, value in _paired(slot, results.get(name))
             }
         except (Unsupported, ir.InvalidGraph) as error:
             raise Declined(record, str(error)) from error
         self.values.update(produced)
+
+    def _is_trusted(self, output: str, translator: registry.Translator) -> bool:
+        return output in translator.mistyped or not self.as_declared
 
     def _read(self, slot: Slot) -> Any:
         if slot is None:
@@ -81,7 +87,7 @@ def _paired(slot: Slot, result: Any) -> list[tuple[Variable, Value | None]]:
     return [(slot, result)] if slot else []
 
 
-def _checked(name: str, variable: Variable, value: Value | None, mistyped: bool) -> Value:
+def _checked(name: str, variable: Variable, value: Value | None, trusted: bool) -> Value:
     """Paddle's own type inference is a second opinion on each translator."""
     spec = variable.spec
     if isinstance(spec, str):
@@ -95,7 +101,7 @@ def _checked(name: str, variable: Variable, value: Value | None, mistyped: bool)
         for declared, size in zip(spec.shape, value.shape, strict=True)
     )
     agrees |= value.type == (spec.dtype, ()) and spec.shape == (1,)  # as Paddle 2 saved a scalar
-    if not agrees and not mistyped:
+    if not agrees and not trusted:
         shape = [-1 if size is None else size for size in spec.shape]
         raise Unsupported(f"the result {name} would be {value.type}, not {spec.dtype}{shape}")
     return value
@@ -132,6 +138,7 @@ def _build(
                 contents[i] = sizes(spec.contents)
                 value = ir.from_dims(contents[i], spec.dtype).reshape(value.shape)
             translation.values[variable.storage] = value
+            translation.as_declared &= not _has_other_sizes(variable, spec)
         for record in cluster.ops:
             translation.apply(record)
         updates = {
@@ -146,6 +153,12 @@ def _build(
         guards=tuple(traced.guards),
         contents=contents,
     )
+
+
+def _has_other_sizes(variable: Variable, actual: InputSpec) -> bool:
+    """A loop may grow a tensor, and a Predictor takes other sizes than its model was saved with."""
+    declared = variable.spec.shape if isinstance(variable.spec, InputSpec) else ()
+    return any(a not in (None, b) for a, b in zip(declared, actual.shape, strict=False))
 
 
 def _solve(guards: Sequence[Dim]) -> dict[Symbol, Dim]:

@@ -14,6 +14,15 @@ X = {"x": np.random.default_rng(0).standard_normal((100, 64), "float32")}
 unsupported = paddle.i0e
 
 
+@pytest.fixture(autouse=True)
+def stock_runs_in_order():
+    """Left to its threads, stock Paddle races where a tensor is read and overwritten."""
+    before = paddle.get_flags("FLAGS_enable_pir_in_executor_trace_run")
+    paddle.set_flags(dict.fromkeys(before, True))
+    yield
+    paddle.set_flags(before)
+
+
 def follows_stock(program, steps=3, **options):
     def run():
         session = program.start()
@@ -135,8 +144,9 @@ def test_if():
         return loss
 
     activity = follows_stock(Program(build, X))
-    assert ("scale", "inside if") in activity.fallbacks
-    assert {"matmul", "sgd_"} <= set(activity.offloaded)
+    assert {op for op, _ in activity.fallbacks} >= {"if"}
+    assert {"matmul", "scale", "sgd_"} <= set(activity.offloaded)
+    assert ("scale", "inside if") in follows_stock(Program(build, X), deny="if").fallbacks
 
 
 def test_while():
@@ -149,7 +159,49 @@ def test_while():
         )
         return total * step
 
-    assert {"tanh", "multiply"} <= set(follows_stock(Program(build, X)).offloaded)
+    assert {"tanh", "add", "multiply"} <= set(follows_stock(Program(build, X)).offloaded)
+
+
+def test_nested_bodies_whose_tensors_swap_and_grow():
+    def build(x):
+        layer = nn.Linear(64, 64)
+
+        def body(i, a, b, rows):
+            chosen = paddle.static.nn.cond(i % 2 == 0, lambda: layer(a), lambda: paddle.tanh(a) - x)
+            return paddle.increment(i), b, chosen + unsupported(b), paddle.concat([rows, a * 2])
+
+        start = [paddle.zeros([1], "int64"), x, x * 3, x[:2]]
+        return paddle.static.nn.while_loop(lambda i, *_: i < 5, body, start)
+
+    activity = follows_stock(Program(build, X))
+    assert {"matmul", "tanh", "concat"} <= set(activity.offloaded), activity.fallbacks
+
+
+def test_gradients_through_a_while():
+    def build(x):
+        layer = nn.Linear(64, 64)
+        x.stop_gradient = False
+        start = [paddle.zeros([1], "int64"), x]
+        _, out = paddle.static.nn.while_loop(
+            lambda i, h: i < 3, lambda i, h: (i + 1, paddle.tanh(layer(h))), start
+        )
+        return out, *paddle.static.gradients((out * out).sum(), [x, layer.weight])
+
+    assert "matmul_grad" in follows_stock(Program(build, X)).offloaded
+
+
+def test_a_body_overwrites_tensors_from_outside():
+    def build(x):
+        norm, hidden = nn.BatchNorm1D(64), paddle.tanh(x)
+        same_memory = paddle._C_ops.relu_(hidden)
+
+        def overwrite():
+            before = unsupported(same_memory * 2)
+            return norm(paddle._C_ops.scale_(hidden, 3.0, 0.0, True)) + before + same_memory
+
+        return paddle.static.nn.cond(hidden.max() > 0, overwrite, lambda: hidden * 2), hidden
+
+    assert "batch_norm_" in follows_stock(Program(build, X)).offloaded
 
 
 def test_a_result_that_nobody_reads():

@@ -125,7 +125,7 @@ def _is_for_us(request: Any) -> bool:
 def _read(program: Any) -> Block:
     from ..pir import PirBlock
 
-    return PirBlock(program)
+    return PirBlock(program, with_bodies=True)
 
 
 def offload_clone(program: Any, read: Callable[[Any], Block]) -> None:
