@@ -187,3 +187,19 @@ def test_memory_returns_when_programs_are_dropped():
             levels.append(resident_mb())
     gc.collect()
     assert resident_mb() - levels[5] < 30  # each needs 16 MB
+
+
+def test_fetching_the_middle_of_a_fusable_chain_changes_nothing():
+    def build(x):
+        middle = nn.Linear(8, 20)(x.reshape([0, -1, 8]))
+        spread = nn.Conv2DTranspose(3, 5, 2, stride=2)(x)
+        norm = nn.BatchNorm2D(5, use_global_stats=True)
+        return nn.functional.swish(middle), nn.functional.relu(norm(spread)), middle, spread
+
+    program = Program(build, {"x": image(2, 8, 8)})
+    expected = program.start().run()
+    for count in (4, 2):
+        program.fetches = program.fetches[:count]
+        with bridged():
+            for pair in zip(program.start().run(), expected[:count], strict=True):
+                assert_close(*pair)

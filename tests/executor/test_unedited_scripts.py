@@ -107,3 +107,31 @@ def test_ctrl_c_stops_a_training_loop():
         assert process.stdout.readline() == b"running\n"
         process.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
+
+
+def test_data_loader_workers_fork_between_steps(report_of):
+    script = f"""{TRAIN}
+class Rows(paddle.io.Dataset):
+    __len__ = lambda self: 8
+    __getitem__ = lambda self, i: (np.full(4, i, "float32"),)
+
+for epoch in range(2):
+    for (x,) in paddle.io.DataLoader(Rows(), batch_size=4, num_workers=2, return_list=True):
+        executor.run(feed={{"x": x}}, fetch_list=[loss])
+"""
+    assert report_of(script)[0]["engine_runs"] == 6
+
+
+def test_another_openmp_that_came_first_does_not_capture_the_engine(run):
+    script = f"""
+import ctypes, os
+gnu = ctypes.CDLL("libgomp.so.1", os.RTLD_GLOBAL)  # as `import torch` does
+{TRAIN}
+from paddle_bridge import _cpu
+assert _cpu.CpuDevice(2).team_size() == 2
+threads = len(os.listdir("/proc/self/task"))
+gnu.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None), None, 2, 0)
+assert len(os.listdir("/proc/self/task")) > threads, "the engine had started GNU's team"
+"""
+    done = run(script, FLAGS_use_bridge="1", FLAGS_bridge_strict="1")
+    assert done.returncode == 0, done.stderr
