@@ -19,6 +19,7 @@ from ..ir import Graph, dims
 from ..ir.opaque import OpaqueOp
 from ..runtime.segment import InputSpec, Segment
 from ..runtime.threads import thread_count
+from .outline import parts_of, source_line
 from .partition import partition
 from .private import separated
 from .records import Block, Cluster, OpRecord, Role, Variable
@@ -70,7 +71,10 @@ def offload(
     blocks = [block]
     for current in blocks:
         planner = _Planner(current.records, settings, is_body=current is not block)
-        segments |= _offload_block(current, planner, backend, veto)
+        order, compiled = _offload_block(current, planner, backend, veto)
+        if compiled and current is block:
+            summary.parts = parts_of(order)
+        segments |= compiled
         declined = {r: planner.declined[r] for r in current.records if r in planner.declined}
         entered = [r for r in declined if r.bodies and not is_denied(r.name, settings)]
         blocks += [read() for record in entered for read in record.bodies]
@@ -84,7 +88,7 @@ def offload(
 
 def _offload_block(
     block: Block, planner: _Planner, backend: Backend, veto: Veto
-) -> dict[Cluster, Segment]:
+) -> tuple[list[OpRecord | Cluster], dict[Cluster, Segment]]:
     order, graphs = planner.plan(backend.library)
     if reason := veto(planner.declined):
         compute = (record for record in block.records if record.role is Role.COMPUTE)
@@ -101,7 +105,7 @@ def _offload_block(
     }
     if segments:
         block.rewrite(order, segments)
-    return segments
+    return order, segments
 
 
 def _fallbacks(
@@ -111,7 +115,7 @@ def _fallbacks(
     fallbacks = []
     for record, reason in reasons.items():
         inner = () if record in entered else record.nested
-        fallbacks += [Fallback(record.name, reason)]
+        fallbacks += [Fallback(record.name, reason, source_line(record))]
         fallbacks += [Fallback(name, f"inside {record.name}") for name in inner]
     return fallbacks
 
