@@ -18,7 +18,7 @@ from paddle.base import core
 
 from .. import flags
 from ..backends.devices import backend_for
-from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
+from ..diagnostics.report import PROGRAMS, Fallback, Part, ProgramRecord, SegmentRecord
 from ..ir.weights import Weight
 from ..runtime import model_cache
 from ..runtime.segment import SavedSegment, Segment
@@ -56,6 +56,7 @@ class _Rewritten(NamedTuple):
     parameters: Sequence[str]  # those that Paddle still reads
     parts: Sequence[_Part]
     fallbacks: Sequence[Fallback]
+    outline: Sequence[Part] = ()
 
 
 class ServedModel:
@@ -133,12 +134,14 @@ def _compile(
         _Part([op.name for op in c.ops], (len(c.outputs), bool(c.state)), segment.saved())
         for c, segment in zip(block.clusters, segments, strict=True)
     ]
-    return _Rewritten(program, sorted(read & set(weights)), parts, summary.fallbacks), segments
+    parameters = sorted(read & set(weights))
+    return _Rewritten(program, parameters, parts, summary.fallbacks, summary.parts), segments
 
 
 def _restore(rewritten: _Rewritten, threads: int, started: float) -> list[Segment]:
     backend = backend_for(flags.current(), threads)
     summary = ProgramRecord(ENTRY_POINT, threads, fallbacks=list(rewritten.fallbacks))
+    summary.parts = list(rewritten.outline)
     segments = []
     for part in rewritten.parts:
         engine_op.op_type(*part.op_type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -49,6 +50,7 @@ class InputSpec(NamedTuple):
 
 
 Build: TypeAlias = Callable[[Sequence[InputSpec]], Graph]
+Runner: TypeAlias = Callable[["Segment", Sequence[Array]], list[Array]]
 
 
 class SavedSegment(NamedTuple):
@@ -67,6 +69,9 @@ class Segment:
     Python is called only for inputs that break the plan's assumptions. Then either the user is
     told what is wrong with them, or another variant is compiled.
     """
+
+    _timed = False
+    _runner: Runner | None = None
 
     def __init__(
         self,
@@ -93,6 +98,16 @@ class Segment:
     def shrink(self) -> None:
         self._backend.shrink()
 
+    def time_kernels(self) -> None:
+        self._timed = True
+        for variant in self.variants:
+            variant.executable.time_steps(True)
+
+    def divert(self, runner: Runner) -> None:
+        """Hands every later call to `runner`, which can go on to `run`."""
+        self._runner = runner
+        self.dispatcher.set_executables([])
+
     def _start(
         self,
         build: Build,
@@ -108,13 +123,26 @@ class Segment:
         self.faulty = False  # it still runs, but in NumPy
         backend.native.set_cache_bytes(flags.current().cache_mb << 20)
         this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
-        self.dispatcher = backend.native.Dispatcher(lambda arrays: this.run_new_variant(arrays))
+        self.dispatcher = backend.native.Dispatcher(lambda arrays: this._on_miss(arrays))
         self._add(first)
 
+    def _on_miss(self, arrays: Sequence[Array]) -> list[Array]:
+        return self._runner(self, arrays) if self._runner else self.run_new_variant(arrays)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        for variant in list(self.variants):
+            with contextlib.suppress(self._backend.native.KernelUnavailable):
+                if (outputs := variant.run(arrays)) is not None:
+                    return outputs
+        return self.run_new_variant(arrays)
+
+    def graph_for(self, arrays: Sequence[Array]) -> Graph:
+        """With exactly these sizes."""
+        return self._build_for([s.exactly(a) for s, a in zip(self._inputs, arrays, strict=False)])
+
     def run_new_variant(self, arrays: Sequence[Array]) -> list[Array]:
-        pairs = list(zip(self._inputs, arrays, strict=False))
-        exact = self._build_for([spec.exactly(array) for spec, array in pairs])
-        widened = [spec.widened_to(array) for spec, array in pairs]
+        exact = self.graph_for(arrays)
+        widened = [spec.widened_to(a) for spec, a in zip(self._inputs, arrays, strict=False)]
         skip: set[str | Origin] = set(self._skip)
         general = widened != list(self._inputs)
         while not self.faulty:
@@ -123,6 +151,7 @@ class Segment:
             except Exception as error:
                 self._give_up(error)
                 break
+            variant.executable.time_steps(self._timed)
             try:
                 outputs = variant.run(arrays)
             except self._backend.native.KernelUnavailable as error:
@@ -165,4 +194,5 @@ class Segment:
     def _add(self, variant: Compiled) -> None:
         with self._lock:
             self.variants[:] = [variant, *self.variants[: MAX_VARIANTS - 1]]
-            self.dispatcher.set_executables([v.executable for v in self.variants])
+            if not self._runner:
+                self.dispatcher.set_executables([v.executable for v in self.variants])

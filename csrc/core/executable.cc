@@ -1,10 +1,16 @@
 #include "core/executable.h"
 
+#include <unistd.h>
+
+#include <chrono>
+
 #include "core/instance_cache.h"
 #include "core/lock.h"
 
 namespace bridge {
 namespace {
+
+constexpr size_t kTimedRunsKept = 256;
 
 std::atomic<int64_t> total_runs = 0;
 
@@ -32,10 +38,11 @@ bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput
     for (const TensorType& type : plan_.outputs) {
       results.push_back(allocate(results.size(), type.dtype, instance->dims()[type.shape]));
     }
-    std::vector<double> seconds(timed_ ? plan_.steps.size() : 0);
+    std::optional<TimedRun> timed;
+    if (timed_) timed = start_timing(instance->dims());
     ++total_runs;
-    device_->run(*instance, sources, results, seconds.empty() ? nullptr : seconds.data());
-    check_in(std::move(instance), seconds);
+    device_->run(*instance, sources, results, timed ? timed->seconds.data() : nullptr);
+    check_in(std::move(instance), std::move(timed));
   });
   return true;
 }
@@ -50,11 +57,27 @@ std::unique_ptr<Instance> Executable::check_out(DimValues dims) {
   return instance;
 }
 
-void Executable::check_in(std::unique_ptr<Instance> instance, const std::vector<double>& seconds) {
+void Executable::check_in(std::unique_ptr<Instance> instance, std::optional<TimedRun> timed) {
   if (InstanceCache::shared().keep(std::move(instance))) device_->trim();
   const auto lock = lock_shared_state();
   ++statistics_.runs;
-  for (size_t i = 0; i < seconds.size(); ++i) statistics_.seconds[i] += seconds[i];
+  if (!timed) return;
+  for (size_t i = 0; i < plan_.steps.size(); ++i) statistics_.seconds[i] += timed->seconds[i];
+  timed_runs_.push_back(std::move(*timed));
+  if (timed_runs_.size() > kTimedRunsKept) timed_runs_.pop_front();
+}
+
+Executable::TimedRun Executable::start_timing(const DimValues& dims) const {
+  TimedRun run{0, gettid(), {}, std::vector<double>(plan_.steps.size())};
+  for (size_t id = 0; id < plan_.dims.size(); ++id) run.dims.push_back(dims[id]);
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  run.start = std::chrono::duration<double>(now).count();
+  return run;
+}
+
+std::deque<Executable::TimedRun> Executable::timed_runs() const {
+  const auto lock = lock_shared_state();
+  return timed_runs_;
 }
 
 Executable::Statistics Executable::statistics() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <memory>
 
 #include "core/device.h"
@@ -18,6 +19,13 @@ class Executable {
     std::vector<double> seconds;               // for each step, over all timed runs
   };
 
+  struct TimedRun {
+    double start;  // in seconds, on the clock of Python's time.monotonic
+    int64_t thread;
+    std::vector<int64_t> dims;
+    std::vector<double> seconds;  // for each step
+  };
+
   Executable(Plan plan, std::shared_ptr<Device> device);
   ~Executable();
 
@@ -26,16 +34,19 @@ class Executable {
 
   void time_steps(bool on) { timed_ = on; }
   Statistics statistics() const;
+  std::deque<TimedRun> timed_runs() const;  // the latest ones
   static int64_t runs_in_process();
 
  private:
   std::unique_ptr<Instance> check_out(DimValues dims);
-  void check_in(std::unique_ptr<Instance> instance, const std::vector<double>& seconds);
+  void check_in(std::unique_ptr<Instance> instance, std::optional<TimedRun> timed);
+  TimedRun start_timing(const DimValues& dims) const;
 
   const Plan plan_;
   const std::shared_ptr<Device> device_;
   std::atomic<bool> timed_ = false;
   Statistics statistics_;
+  std::deque<TimedRun> timed_runs_;
 };
 
 }  // namespace bridge

@@ -119,10 +119,17 @@ void bind_executor(py::module_& module) {
       .def_readonly("arena_bytes", &Statistics::arena_bytes)
       .def_readonly("implementations", &Statistics::implementations)
       .def_readonly("seconds", &Statistics::seconds);
+  using TimedRun = Executable::TimedRun;
+  py::class_<TimedRun>(module, "TimedRun", kLocal)
+      .def_readonly("start", &TimedRun::start)
+      .def_readonly("thread", &TimedRun::thread)
+      .def_readonly("dims", &TimedRun::dims)
+      .def_readonly("seconds", &TimedRun::seconds);
   py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable", kLocal)
       .def(py::init<Plan, std::shared_ptr<Device>>())
       .def("try_run", try_run, "The outputs, or None if the plan was not made for these inputs.")
       .def("time_steps", &Executable::time_steps)
+      .def("timed_runs", &Executable::timed_runs)
       .def("statistics", &Executable::statistics);
   py::class_<Dispatcher, std::shared_ptr<Dispatcher>>(module, "Dispatcher", kLocal)
       .def(py::init<py::function>())
