@@ -3,7 +3,7 @@
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Outputs, Unsupported, translates
+from .registry import Outputs, Unsupported, require, translates
 
 
 def checked(index: Value, size: Dim, *, from_end: bool = True, skip: int | None = None) -> Value:
@@ -41,13 +41,18 @@ def put(base: Value, positions: Value, values: Value, axis: int, *, accumulate: 
     return ir.move_axis(result.reshape(target.shape), 0, axis)
 
 
+def _put_along(base: Value, positions: Value, values: Value, axis: int, accumulate: bool) -> Value:
+    flat = ir.full((), 0, DType.int64)
+    for a, size in enumerate(base.shape):
+        flat = flat * size + (positions if a == axis else ir.iota(positions.shape, a))
+    return put(base.reshape([base.size]), flat, values, 0, accumulate=accumulate).reshape(
+        base.shape
+    )
+
+
 def add_along_axis(shape: Shape, positions: Value, values: Value, axis: int) -> Value:
     """The adjoint of `ir.gather`."""
-    flat = ir.full((), 0, DType.int64)
-    for a, size in enumerate(shape):
-        flat = flat * size + (positions if a == axis else ir.iota(positions.shape, a))
-    zeros = ir.full([dims.product(shape)], 0, values.dtype)
-    return put(zeros, flat, values, 0, accumulate=True).reshape(shape)
+    return _put_along(ir.full(shape, 0, values.dtype), positions, values, axis, accumulate=True)
 
 
 def _padding(padding_idx: int) -> int | None:
@@ -168,6 +173,34 @@ def scatter_nd_add_grad(index: Value, updates: Value, out_grad: Value) -> Output
     return {"x_grad": out_grad, "updates_grad": gather_nd(out_grad, index)}
 
 
+def _stacked(indices: list[Value]) -> Value:
+    """One index for each leading axis, as `gather_nd` takes them."""
+    require(all(index.dtype.is_integer for index in indices), "the data decides what a mask picks")
+    shape = ir.broadcast_shapes(*(index.shape for index in indices))
+    return ir.concat(
+        [ir.unsqueeze(i.astype(DType.int64).broadcast_to(shape), -1) for i in indices], -1
+    )
+
+
+@translates("index_put")
+def index_put(x: Value, indices: list[Value], value: Value, *, accumulate: bool) -> Value:
+    table, rows = _as_rows(x, _stacked(indices))
+    shape = (*rows.shape, *table.shape[1:])
+    require(value.rank <= len(shape), "the value has more axes than its place")
+    return put(table, rows, value.broadcast_to(shape), 0, accumulate=accumulate).reshape(x.shape)
+
+
+@translates("index_put_grad")
+def index_put_grad(
+    x: Value, indices: list[Value], value: Value, out_grad: Value, *, accumulate: bool
+) -> Outputs:
+    cleared = index_put(out_grad, indices, ir.full_like(value, 0), accumulate=False)
+    return {
+        "x_grad": out_grad if accumulate else cleared,
+        "value_grad": ir.sum_to(gather_nd(out_grad, _stacked(indices)), value.shape),
+    }
+
+
 @translates("take_along_axis")
 def take_along_axis(arr: Value, indices: Value, *, axis: int) -> Value:
     """Along the other axes, `indices` may be the shorter."""
@@ -183,6 +216,45 @@ def take_along_axis(arr: Value, indices: Value, *, axis: int) -> Value:
 def take_along_axis_grad(arr: Value, indices: Value, out_grad: Value, *, axis: int) -> Value:
     axis = arr.axis(axis)
     return add_along_axis(arr.shape, checked(indices, arr.shape[axis]), out_grad, axis)
+
+
+@translates("put_along_axis")
+def put_along_axis(
+    arr: Value, indices: Value, values: Value, *, axis: int, reduce: str, include_self: bool
+) -> Value:
+    require(reduce == "assign" or (reduce == "add" and include_self), f"it reduces by {reduce}")
+    axis = arr.axis(axis)
+    positions = checked(indices, arr.shape[axis])
+    take_along_axis(arr, indices, axis=axis)  # for its checks of the shapes
+    values = ir.with_shape(values, indices.shape, "values")
+    return _put_along(arr, positions, values, axis, accumulate=reduce == "add")
+
+
+@translates("put_along_axis_grad")
+def put_along_axis_grad(
+    arr: Value,
+    indices: Value,
+    values: Value,
+    out: Value,
+    out_grad: Value,
+    *,
+    axis: int,
+    reduce: str,
+    include_self: bool,
+) -> Outputs:
+    def written(base: Value, new: Value) -> Value:
+        return put_along_axis(
+            base, indices, new, axis=axis, reduce=reduce, include_self=include_self
+        )
+
+    cleared = written(out_grad, ir.full_like(values, 0))
+    taken = take_along_axis(out_grad, indices, axis=axis)
+    if reduce == "add":
+        return {"arr_grad": out_grad, "values_grad": taken}
+    # Of several values for one place, only the last was kept.
+    writers = ir.positions(indices.shape)
+    last = take_along_axis(written(ir.full(arr.shape, 0, DType.int64), writers), indices, axis=axis)
+    return {"arr_grad": cleared, "values_grad": ir.where(ir.equal(last, writers), taken, 0)}
 
 
 @translates("index_sample")

@@ -53,6 +53,26 @@ CASES = [
         integers(-4, 4, 2, 1, 6),
         dynamic=False,
     ),
+    Case("index_put rows", lambda x, i, y: x.index_put((i,), y), X, REPEATED, normal(4, 5, 4)),
+    Case(
+        "index_put sums, with broadcasting",
+        lambda x, i, j, y: x.index_put((i, j), y, accumulate=True),
+        X,
+        integers(-6, 6, 3, 1),
+        REPEATED,
+        normal(4),
+    ),
+    *(
+        Case(
+            f"put_along_axis by {reduce}",
+            partial(paddle.put_along_axis, axis=1, reduce=reduce, broadcast=False),
+            X,
+            integers(0, 5, 6, 7, 3),
+            normal(6, 7, 3),
+            dynamic=False,
+        )
+        for reduce in ("assign", "add")
+    ),
     Case("index_sample", paddle.index_sample, normal(4, 5), integers(0, 5, 4, 7)),
 ]
 test_op = optest.table(CASES)
@@ -68,6 +88,8 @@ INDEXERS = {
     "gather_nd": lambda x, i: x.gather_nd(i.reshape([2, 2])),
     "scatter_nd_add": lambda x, i: x.scatter_nd_add(i.unsqueeze(1), x),
     "take_along_axis": lambda x, i: x.take_along_axis(i.unsqueeze(1), 1),
+    "index_put": lambda x, i: x.index_put((i,), x),
+    "put_along_axis": lambda x, i: x.put_along_axis(i.unsqueeze(1), x[:, :1], 1),
     "index_sample": lambda x, i: x.index_sample(i.unsqueeze(1)),
     "nll_loss": F.nll_loss,
 }

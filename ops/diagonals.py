@@ -1,0 +1,49 @@
+"""Diagonals. Reading one is a view, and so is laying one out."""
+
+from paddle_bridge import ir
+from paddle_bridge.ir import Shape, Value, dims
+
+from .registry import translates
+
+
+def _laid_out(line: Value, shape: Shape, offset: int, axes: tuple[int, int], fill: float) -> Value:
+    """The adjoint of `diagonal`."""
+    i = dims.indices(shape)
+    row, column = (i[axis] for axis in axes)
+    others = (index for axis, index in enumerate(i) if axis not in axes)
+    stray = column - row - offset
+    return ir.reindex(line, shape, (*others, row if offset >= 0 else column), (stray, -stray), fill)
+
+
+@translates("diagonal")
+def diagonal(x: Value, *, offset: int, axis1: int = 0, axis2: int = 1) -> Value:
+    starts = {x.axis(axis1): max(-offset, 0), x.axis(axis2): max(offset, 0)}
+    ir.expect(len(starts) == 2, "a diagonal needs two axes")
+    length = dims.minimum(*(x.shape[axis] - start for axis, start in starts.items()))
+    shape = (*(n for axis, n in enumerate(x.shape) if axis not in starts), dims.maximum(length, 0))
+    *outer, along = dims.indices(shape)
+    others = iter(outer)
+    index = [along + starts[axis] if axis in starts else next(others) for axis in range(x.rank)]
+    return ir.reindex(x, shape, index)
+
+
+@translates("diagonal_grad")
+def diagonal_grad(x: Value, out_grad: Value, *, offset: int, axis1: int, axis2: int) -> Value:
+    return _laid_out(out_grad, x.shape, offset, (x.axis(axis1), x.axis(axis2)), 0)
+
+
+@translates("diag")
+def diag(x: Value, *, offset: int, padding_value: float) -> Value:
+    """A matrix's diagonal, or the square that has a vector for its diagonal."""
+    if x.rank == 2:
+        return diagonal(x, offset=offset)
+    return _laid_out(
+        x.reshape([x.size]), (x.size + abs(offset),) * 2, offset, (0, 1), padding_value
+    )
+
+
+@translates("diag_grad")
+def diag_grad(x: Value, out_grad: Value, *, offset: int) -> Value:
+    if x.rank == 2:
+        return _laid_out(out_grad, x.shape, offset, (0, 1), 0)
+    return diagonal(out_grad, offset=offset).reshape(x.shape)
