@@ -59,6 +59,7 @@ class SavedModel:
     @cached_property
     def program(self) -> Any:
         """In PIR, with the feeds in the order of the Predictor's input names."""
+        paddle.pir.register_paddle_dialect()  # which FLAGS_enable_pir_api=0 leaves undone
         if not self.is_json:
             program = paddle.pir.translate_to_pir(self._description)
             block = program.global_block()
@@ -67,7 +68,7 @@ class SavedModel:
                 if op.id() != block.ops[0].id():
                     block.move_op(op, 0)
             return program
-        program = paddle.static.Program()
+        program = paddle.pir.Program()
         with self._parsing(), memory_file(self.program_bytes) as path:
             core.deserialize_pir_program(str(path), program)
         return program

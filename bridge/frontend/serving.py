@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddle import inference
 from paddle.base import core
@@ -23,10 +23,11 @@ from ..ir.weights import Weight
 from ..runtime import model_cache
 from ..runtime.segment import SavedSegment, Segment
 from . import engine_op
-from .model_block import ModelBlock
-from .offload import offload
-from .records import OpRecord
+from .entries.executor import _paddle_flags
 from .saved_model import Parameter, SavedModel, memory_file
+
+if TYPE_CHECKING:
+    from .records import OpRecord
 
 ENTRY_POINT = "Predictor"
 
@@ -78,6 +79,7 @@ class ServedModel:
             memory_file(self._program) as program,
             memory_file(*parts) as parameters,
             tempfile.TemporaryDirectory() as folder,
+            _paddle_flags({"FLAGS_use_onednn": False}),  # it would overrule the config
         ):
             link = Path(folder, "model.json")  # Paddle goes by the suffix
             link.symlink_to(program)
@@ -120,6 +122,9 @@ def serve(config: Any, threads: int) -> ServedModel | None:
 def _compile(
     model: SavedModel, weights: Mapping[str, Weight], threads: int
 ) -> tuple[_Rewritten, list[Segment]]:
+    from .model_block import ModelBlock  # a cached model starts sooner without the translators
+    from .offload import offload
+
     block = ModelBlock(model.program, weights)
     segments = offload(block, ENTRY_POINT, threads=threads, veto=_reason_to_hand_back)
     summary = next(record for record in reversed(PROGRAMS) if record.entry_point == ENTRY_POINT)

@@ -68,6 +68,11 @@ def _number(value: Value) -> float | None:
     return number if isinstance(number, float) else None
 
 
+def _stored(weight: Value) -> Value:
+    """A kernel can pack only what lies in memory before any run, which a view may not."""
+    return weight if weight.node.op is sources.CONSTANT else Folded(weight).as_value()
+
+
 def _after_a_layer(
     step: Callable[[Pattern], Pattern], uses: int = 1
 ) -> Callable[[Builder], Builder]:
@@ -85,7 +90,11 @@ def _after_a_layer(
 
 @LAYERS.rule(P.conv(P.x, P.weight, None).named("plain"))
 def start_conv_layer(x: Value, weight: Value, plain: Value) -> Value | None:
-    return conv_layer(x, weight, None, None, **plain.node.attrs) if is_constant(weight) else None
+    return (
+        conv_layer(x, _stored(weight), None, None, **plain.node.attrs)
+        if is_constant(weight)
+        else None
+    )
 
 
 @LAYERS.rule(P.conv_input_grad(P.x, P.weight).named("plain"))
@@ -99,7 +108,7 @@ def start_upsampling_layer(x: Value, weight: Value, plain: Value) -> Value | Non
         return None
     filters = weight.transpose([*range(2, weight.rank), 1, 0]).reshape((-1, inputs, *ones))
     pointwise = Sliding(ones, ones, zeros, zeros)
-    entries = conv_layer(x, Folded(filters).as_value(), None, None, sliding=pointwise, groups=1)
+    entries = conv_layer(x, _stored(filters), None, None, sliding=pointwise, groups=1)
     image, channel, *pixel = dims.indices(plain.shape)
     entry = dims.flatten_index((i % k for i, k in zip(pixel, window, strict=True)), window)
     source = (i // k for i, k in zip(pixel, window, strict=True))
@@ -139,7 +148,8 @@ for _scores in (_PRODUCT, _SCALED, _DIVIDED):
 
 @LAYERS.rule(P.matmul(P.x, P.weight))
 def start_linear_layer(x: Value, weight: Value) -> Value | None:
-    return linear_layer(x, weight, None, None) if x.rank == 2 and is_constant(weight) else None
+    fits = x.rank == 2 and is_constant(weight)
+    return linear_layer(x, _stored(weight), None, None) if fits else None
 
 
 @_after_a_layer(lambda layer: P.multiply(layer, P.spread))

@@ -5,9 +5,9 @@ An entry names the weights that it needs, and holds none but the few that its co
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
+import importlib.util
 import io
 import pickle
 import sys
@@ -21,12 +21,13 @@ from ..ir import known
 from ..ir.graph import OPS, Op
 from ..ir.weights import Weight
 
+_HARMLESS_SETTINGS = ("enabled", "eager", "threads", "cache_mb", "deny", "strict", "report")
+
 
 class Entry:
     def __init__(self, program: bytes, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
-        settings = flags.current()
-        self._key = _key(program, weights, settings) if settings.device == "cpu" else None
+        self._key = _key(program, weights, flags.current())
 
     def read(self) -> Any:
         """None if there is no such entry. A pickle is as safe here as the code beside it."""
@@ -35,15 +36,22 @@ class Entry:
 
     def write(self, compiled: object) -> None:
         if self._key:
-            _Writer(buffer := io.BytesIO()).dump(compiled)
-            disk_cache.write(self._key, buffer.getvalue())
+            disk_cache.write(self._key, _dump(compiled))
 
 
-class _Writer(pickle.Pickler):
-    def persistent_id(self, item: object) -> tuple[str, str] | None:
-        if type(item) is Weight:
-            return "weight", item.name
-        return ("op", item.name) if isinstance(item, Op) else None
+def _dump(root: object) -> bytes:
+    """A partial function is loaded only when it is called, as it may import the whole compiler."""
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, item: object) -> tuple[str, str | bytes] | None:
+            if type(item) is functools.partial and item is not root:
+                return "partial", _dump(item)
+            if type(item) is Weight:
+                return "weight", item.name
+            return ("op", item.name) if isinstance(item, Op) else None
+
+    Writer(buffer := io.BytesIO()).dump(root)
+    return buffer.getvalue()
 
 
 class _Reader(pickle.Unpickler):
@@ -51,18 +59,21 @@ class _Reader(pickle.Unpickler):
         super().__init__(io.BytesIO(content))
         self._named = named
 
-    def persistent_load(self, reference: tuple[str, str]) -> object:
-        kind, name = reference
-        return self._named[kind][name]
+    def persistent_load(self, reference: tuple[str, Any]) -> object:
+        (kind, name), named = reference, self._named
+        if kind == "partial":
+            return lambda *arguments: _Reader(name, named).load()(*arguments)
+        return named[kind][name]
 
 
-def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings) -> str:
+def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings) -> str | None:
+    """None under any other device or diagnostic setting: those need the compiler to run."""
+    harmless = {name: getattr(settings, name) for name in _HARMLESS_SETTINGS}
+    if settings != flags.Settings(**harmless) or str(settings.report).lower().endswith(".html"):
+        return None
     from ..codegen.llvm.jit import Target
 
-    relevant = dataclasses.replace(
-        settings, threads=None, cache_mb=0, report=False, deny=frozenset()
-    )
-    context = _installation(), sys.version, Target.host(), relevant, sorted(settings.deny)
+    context = _installation(), sys.version, Target.host(), settings.strict, sorted(settings.deny)
     digest = hashlib.sha256(repr(context).encode() + program)
     for array in (weight.array for weight in weights.values()):
         digest.update(f"{array.dtype.str}{array.shape}".encode())
@@ -73,6 +84,7 @@ def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings
 @functools.cache
 def _installation() -> list[tuple[str, int, int]]:
     """Changes with every release, and with every edit of a checkout."""
-    folders = (Path(sys.modules[f"paddle_bridge{part}"].__path__[0]) for part in ("", ".ops"))
+    specs = map(importlib.util.find_spec, ("paddle_bridge", "paddle_bridge.ops"))
+    folders = (Path(spec.origin).parent for spec in specs if spec and spec.origin)
     files = (file for folder in folders for file in folder.rglob("*.[ps][yo]"))
     return sorted((f.name, (status := f.stat()).st_size, status.st_mtime_ns) for f in files)

@@ -41,6 +41,7 @@ Packed packed(const dnnl::memory& weights, const Desc& layout,
               const std::function<void(void*)>& fill) {
   static auto* copies = new Copies;  // kernels may outlive this library's statics
   const void* source = weights.get_data_handle();
+  if (!source) throw std::logic_error("only constant weights can be packed");
   const Desc from = weights.get_desc();
   auto lock = lock_shared_state();
   if (Packed found = copies->find(source, from, layout)) return found;

@@ -7,7 +7,7 @@ from paddle import inference, nn
 
 import paddle_bridge
 from support.programs import Activity, bridged
-from support.serving import Net, assert_matches, configured, create, normal, save
+from support.serving import Net, assert_matches, configured, create, in_new_process, normal, save
 
 X = normal(2, 3, 16, 16)
 
@@ -22,6 +22,21 @@ def test_an_unsupported_op_runs_between_segments(tmp_path):
         assert_matches(net, predictor.clone(), normal(1, 3, 5, 9))
     assert [op for op, _ in activity.fallbacks] == ["prelu", "i0"]
     assert len(activity.segments) == 2
+
+
+@pytest.mark.parametrize("flag", ["FLAGS_use_onednn=1", "FLAGS_enable_pir_api=0"])
+def test_paddles_own_flags_change_nothing(flag, tmp_path):
+    first, second = nn.Conv2D(3, 14, 3), nn.Conv2D(14, 4, 1)
+    net = Net(lambda x: second(first(x).tanh().transpose([0, 2, 3, 1])).tanh(), first, second)
+    files = save(net, tmp_path, [-1, 3, -1, -1])
+    np.save(tmp_path / "expected", net(paddle.to_tensor(X)).numpy())
+    script = """
+        [result] = run(create(sys.argv[1:3]), normal(2, 3, 16, 16))
+        np.testing.assert_allclose(result, np.load(sys.argv[3]), atol=1e-5)
+        print(paddle_bridge.report()["engine_runs"])
+    """
+    settings = {"FLAGS_bridge_deny": "transpose", **dict([flag.split("=")])}
+    assert in_new_process(script, *files, tmp_path / "expected.npy", **settings).split()[-1] == "2"
 
 
 def test_scraps_between_unsupported_ops_stay_with_paddle(tmp_path):

@@ -83,6 +83,14 @@ def test_a_vector_along_another_axis_is_no_bias(tmp_path):
     assert served_kernels(net, tmp_path, [normal(4, 4, 4, 4)], fixed=False)
 
 
+def test_weights_seen_through_views(tmp_path):
+    linear = nn.Linear(6, 4)
+    net = Net(
+        lambda x: x @ linear.weight.transpose([1, 0]).reshape([6, 4]) @ linear.weight.T, linear
+    )
+    assert served_kernels(net, tmp_path, [normal(3, 6)], fixed=False) == ["layer", "layer"]
+
+
 def assorted_convolutions():
     paddle.seed(0)
     layers = [

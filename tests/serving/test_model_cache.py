@@ -21,7 +21,7 @@ def cache_folder(tmp_path, monkeypatch):
 
 
 def compiles(net, files, x=X, **options):
-    with bridged(**options), mock.patch.object(serving, "offload", wraps=serving.offload) as spy:
+    with bridged(**options), mock.patch.object(serving, "_compile", wraps=serving._compile) as spy:
         assert_matches(net, create(files), x)
     return spy.called
 
@@ -31,7 +31,7 @@ def test_the_next_process_compiles_nothing(net, files, cache_folder):
     script = """
         from unittest import mock
 
-        predictor = mock.patch("paddle_bridge.frontend.serving.offload", None)(create)(sys.argv[1:])
+        predictor = mock.patch("paddle_bridge.frontend.serving._compile", None)(create)(sys.argv[1:])
         net = residual_net()
         net.eval()
         assert_matches(net, predictor, normal(2, 3, 9, 11))
