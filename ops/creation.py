@@ -6,7 +6,7 @@ from typing import Any
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Ints, Unsupported, require, scalar, translates
+from .registry import Bound, Ints, Unsupported, require, scalar, translates
 
 
 @translates("full")
@@ -68,7 +68,7 @@ def _known_number(name: str, operand: Value) -> Any:
 
 
 @translates("arange")
-def arange(start: Value, end: Value, step: Value, *, dtype: DType) -> Value:
+def arange(start: Bound, end: Bound, step: Value, *, dtype: DType) -> Value:
     first, stop, stride = map(_known_number, ("start", "end", "step"), (start, end, step))
     require(not isinstance(stride, dims.Poly), "step depends on a size")
     ir.expect(stride != 0, "step must not be 0")

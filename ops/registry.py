@@ -12,13 +12,14 @@ import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from keyword import iskeyword
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value
 
 Outputs: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
 Ints: TypeAlias = tuple[int, ...]
+Bound: TypeAlias = Annotated[Value, "its element must be known, or computed from sizes"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -40,7 +41,12 @@ class Translator:
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
-        return typing.get_type_hints(self.function)
+        return typing.get_type_hints(self.function, include_extras=True)
+
+    @cached_property
+    def sizes(self) -> list[str]:
+        """The parameters that may depend on sizes which are known only at run time."""
+        return [name for name, hint in self._hints.items() if hint in (Shape, Dim, Bound)]
 
     def __call__(
         self, operands: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Sequence[str]
@@ -108,9 +114,13 @@ def translates(
     return register
 
 
-def lookup(op: str) -> Translator:
+def find(op: str) -> Translator | None:
     """An in-place op, like `sgd_`, computes what its plain form does."""
-    translator = TRANSLATORS.get(op) or TRANSLATORS.get(op.removesuffix("_"))
+    return TRANSLATORS.get(op) or TRANSLATORS.get(op.removesuffix("_"))
+
+
+def lookup(op: str) -> Translator:
+    translator = find(op)
     if translator is None:
         raise Unsupported("there is no translator for it")
     return translator
