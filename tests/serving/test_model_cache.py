@@ -31,7 +31,8 @@ def test_the_next_process_compiles_nothing(net, files, cache_folder):
     script = """
         from unittest import mock
 
-        predictor = mock.patch("paddle_bridge.frontend.serving._compile", None)(create)(sys.argv[1:])
+        with mock.patch("paddle_bridge.frontend.serving._compile", None):
+            predictor = create(sys.argv[1:])
         net = residual_net()
         net.eval()
         assert_matches(net, predictor, normal(2, 3, 9, 11))
