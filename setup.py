@@ -1,4 +1,8 @@
-"""Builds the executor and the engine op against the Paddle that is installed."""
+"""Builds the executor and the engine op against the Paddle that is installed.
+
+With BRIDGE_GPU=1 it also builds the GPU executor, against NVIDIA's wheels. With BRIDGE_GPU=only it
+builds nothing else, and needs no Paddle.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -15,6 +19,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 START_UP_FILE = "paddle_bridge.pth"
+GPU = os.environ.get("BRIDGE_GPU", "0")
 WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("BRIDGE_WERROR") else [])]
 
 
@@ -29,6 +34,17 @@ def paddle_build() -> dict[str, str]:
     """The version and commit, read without importing Paddle."""
     text = (paddle_folder() / "version" / "__init__.py").read_text(encoding="utf-8")
     return dict(re.findall(r"^(full_version|commit)\s*=\s*'(.*)'", text, re.MULTILINE))
+
+
+def nvidia_folders() -> list[Path]:
+    spec = importlib.util.find_spec("nvidia")
+    roots = list(spec.submodule_search_locations) if spec else []
+    folders = [
+        path for root in roots for name in ("cu13", "cudnn") for path in Path(root).glob(name)
+    ]
+    if len({folder.name for folder in folders}) < 2:
+        raise SystemExit("The GPU build needs NVIDIA's wheels: scripts/install-gpu brings them.")
+    return folders
 
 
 def copy_onednn_headers(target: Path) -> None:
@@ -65,24 +81,51 @@ engine_op = extension("_engine_op", ["paddle"], ["libpaddle.so", "libphi_core.so
 engine_op.define_macros += [("PADDLE_WITH_CUSTOM_KERNEL", None), ("PADDLE_NO_PYTHON", None)]
 engine_op.extra_compile_args += ["-fvisibility=default"]  # Paddle looks its entry point up by name
 
+NVIDIA_LIBRARIES = ["libcudart.so.13", "libnvrtc.so.13", "libcublasLt.so.13", "libcudnn.so.9"]
+gpu = extension("_gpu", ["core", "cudnn", "python"], NVIDIA_LIBRARIES)
+gpu.extra_link_args += ["-Wl,--disable-new-dtags"]  # NVRTC then finds its own parts by our path
+EXTENSIONS = {"0": [cpu, engine_op], "1": [cpu, engine_op, gpu], "only": [gpu]}
+if GPU not in EXTENSIONS:
+    raise SystemExit(f"BRIDGE_GPU must be 0, 1 or only, not {GPU!r}")
+
 
 class BuildExtensions(build_ext):
     def run(self) -> None:
+        in_place = self.inplace or self.editable_mode
+        if gpu in self.extensions:
+            self.find_nvidia(in_place)
+        if cpu in self.extensions:
+            self.find_paddle(in_place)
+        with ParallelCompile():
+            super().run()
+        if cpu in self.extensions:
+            package = Path("bridge") if in_place else Path(self.build_lib, "paddle_bridge")
+            (package / "built_for.json").write_text(json.dumps(paddle_build()), encoding="utf-8")
+
+    def find_nvidia(self, in_place: bool) -> None:
+        for folder in nvidia_folders():
+            gpu.extra_compile_args.append(f"-isystem{folder / 'include'}")
+            gpu.library_dirs.append(str(folder / "lib"))
+            found_at = (
+                folder if in_place or GPU == "only" else Path("$ORIGIN/../nvidia", folder.name)
+            )
+            gpu.runtime_library_dirs.append(str(found_at / "lib"))
+        # For the headers that PyTorch's choice of wheels lacks.
+        gpu.extra_compile_args.append(
+            f"-isystem{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/include"
+        )
+
+    def find_paddle(self, in_place: bool) -> None:
         paddle, onednn_headers = paddle_folder(), Path(self.build_temp, "onednn")
         copy_onednn_headers(onednn_headers)
         cpu.include_dirs.append(str(onednn_headers))  # ahead of the originals in sys.prefix
         compat = "paddle/phi/api/include/compat"
         for folder in ("", "third_party", compat, f"{compat}/torch/csrc/api/include"):
             engine_op.extra_compile_args += [f"-isystem{paddle / 'include' / folder}"]
-        in_place = self.inplace or self.editable_mode
         found_at = paddle if in_place else Path("$ORIGIN/../paddle")
-        for built in self.extensions:
+        for built in (cpu, engine_op):
             built.library_dirs += [str(paddle / "libs"), str(paddle / "base")]
             built.runtime_library_dirs += [str(found_at / "libs"), str(found_at / "base")]
-        with ParallelCompile():
-            super().run()
-        package = Path("bridge") if in_place else Path(self.build_lib, "paddle_bridge")
-        (package / "built_for.json").write_text(json.dumps(paddle_build()), encoding="utf-8")
 
 
 class BuildWithStartUpFile(build_py):
@@ -101,7 +144,7 @@ setup(
         *(f"paddle_bridge.{name}" for name in find_packages("bridge")),
     ],
     package_dir={"paddle_bridge": "bridge", "paddle_bridge.ops": "ops"},
-    package_data={"paddle_bridge": ["py.typed"]},
-    ext_modules=[cpu, engine_op],
+    package_data={"paddle_bridge": ["py.typed"], "paddle_bridge.codegen.cuda": ["*.cuh"]},
+    ext_modules=EXTENSIONS[GPU],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildWithStartUpFile},
 )

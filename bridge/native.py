@@ -1,4 +1,4 @@
-"""Finds and loads the two extensions, which fit only the Paddle that they were built against."""
+"""Finds and loads the extensions. Those for the CPU fit only the Paddle they were built against."""
 
 import contextlib
 import ctypes
@@ -37,6 +37,17 @@ def load_executor() -> ModuleType:
     return importlib.import_module("paddle_bridge._cpu")
 
 
+def load_gpu_executor() -> ModuleType:
+    """Loads NVIDIA's libraries, but does not start CUDA. An ImportError says what to do."""
+    advice = f"Run scripts/install-gpu in {_source()}"
+    if importlib.util.find_spec("paddle_bridge._gpu") is None:
+        raise ImportError(f"the bridge was built without GPU support. {advice}")
+    try:
+        return importlib.import_module("paddle_bridge._gpu")
+    except ImportError as error:
+        raise ImportError(f"NVIDIA's libraries could not be loaded ({error}). {advice}") from error
+
+
 def incompatibility(version: str, commit: str) -> str | None:
     """Why the extensions cannot be used with this Paddle, and what to do; None if they can."""
     built = json.loads(Path(__file__).with_name("built_for.json").read_bytes())
@@ -62,8 +73,10 @@ def rebuild_command() -> str:
 
 def _source() -> str:
     """Where pip installed the bridge from, if that was its source."""
-    text = importlib.metadata.distribution("paddle-bridge").read_text("direct_url.json")
-    origin = json.loads(text or "{}")
+    installed = importlib.metadata.distributions(name="paddle-bridge")
+    origin = json.loads(
+        next(filter(None, (d.read_text("direct_url.json") for d in installed)), "{}")
+    )
     if vcs := origin.get("vcs_info"):
         return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
     if "dir_info" in origin:

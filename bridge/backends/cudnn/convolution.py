@@ -1,0 +1,29 @@
+"""Convolution and its gradients."""
+
+from ...ir import Node, fused
+from ...ir.fused_op import FusedOp
+from ..library import Request
+from .support import Format, is_image_of_float32, supports
+
+_KNOWN_INPUTS = {"x", "dy", "weight", "bias"}
+
+
+@supports(fused.conv, fused.conv_input_grad, fused.conv_weight_grad)
+def convolution(node: Node, layout: Format) -> Request | None:
+    assert isinstance(node.op, FusedOp)
+    activation = node.attrs.get("activation", "")
+    named = zip(node.op.input_names, node.inputs, strict=True)
+    inputs = {name: layout.operand(value) for name, value in named if value}
+    if (
+        not is_image_of_float32(node)
+        or activation not in ("", "relu")
+        or inputs.keys() - _KNOWN_INPUTS
+    ):
+        return None
+    return Request(
+        f"cudnn.{node.op.name}",
+        inputs,
+        {"out": layout.operand(node.out)},
+        node.attrs["sliding"]._asdict(),
+        {**layout.settings, "activation": activation},
+    )

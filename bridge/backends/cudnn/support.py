@@ -1,0 +1,49 @@
+"""What the families share."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from ...codegen.memory import Strided
+from ...ir import DType, Node, Value
+from ...ir.graph import Op
+from ..library import Operand, Request, channels_last, row_major
+
+ALIGNMENT = 16  # bytes, which the libraries assume of every operand
+
+
+class Format(NamedTuple):
+    """How all the tensors of one cuDNN graph lie, and how exact a library must be."""
+
+    channels_last: bool
+    tf32: bool
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {name: int(on) for name, on in self._asdict().items()}
+
+    def operand(self, value: Value) -> Operand:
+        order = channels_last if self.channels_last and value.rank > 1 else row_major
+        return Operand(value, order, lambda x: x.is_dense(order(value.rank)) and is_aligned(x))
+
+
+Support: TypeAlias = Callable[..., Request | None]
+SUPPORT: dict[Op, Support] = {}
+
+
+def supports(*ops: Op) -> Callable[[Support], Support]:
+    """As `Library.supports`, for a function that also takes the preferred `layout`."""
+
+    def register(support: Support) -> Support:
+        SUPPORT.update(dict.fromkeys(ops, support))
+        return support
+
+    return register
+
+
+def is_aligned(place: Strided) -> bool:
+    return place.offset * place.buffer.dtype.itemsize % ALIGNMENT == 0
+
+
+def is_image_of_float32(node: Node) -> bool:
+    """With one to three spatial axes."""
+    return 3 <= node.operands[0].rank <= 5 and all(x.dtype is DType.float32 for x in node.operands)

@@ -1,0 +1,1 @@
+"""Renders loop kernels as CUDA C++, and has NVRTC compile them."""

@@ -1,0 +1,15 @@
+// NVRTC, which needs neither a GPU nor a driver.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace bridge::gpu {
+
+// A cubin. Throws with the compiler's log.
+std::string compile(const std::string& source, const std::vector<std::string>& options);
+
+std::pair<int, int> nvrtc_version();
+
+}  // namespace bridge::gpu

@@ -1,0 +1,42 @@
+// Memory that CUDA allocates.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "cudnn/status.h"
+
+namespace bridge::gpu {
+
+template <cudaError_t (*allocate)(void**, size_t), cudaError_t (*release)(void*)>
+class Memory {
+ public:
+  explicit Memory(const char* purpose) : purpose_(purpose) {}
+
+  std::byte* data() const { return static_cast<std::byte*>(data_.get()); }
+
+  // Growing loses the contents. The old block goes first, so that both need not fit.
+  void reserve(size_t bytes) {
+    if (data_ && bytes <= bytes_) return;
+    data_.reset();
+    bytes_ = std::max<size_t>(bytes, 1);
+    const std::string doing = "allocating " + std::to_string(bytes >> 20) + " MiB " + purpose_;
+    data_ = make<decltype(data_)>(doing.c_str(), allocate, bytes_);
+  }
+
+ private:
+  const char* purpose_;
+  Owned<void*, release> data_;
+  size_t bytes_ = 0;
+};
+
+struct DeviceMemory : Memory<cudaMalloc, cudaFree> {
+  DeviceMemory() : Memory("on the GPU") {}
+};
+
+// Host memory that the GPU can copy to and from by itself.
+struct PinnedMemory : Memory<cudaMallocHost, cudaFreeHost> {
+  PinnedMemory() : Memory("of pinned host memory") {}
+};
+
+}  // namespace bridge::gpu
