@@ -55,7 +55,7 @@ class GpuBackend(Backend):
 
     @contextlib.contextmanager
     def keeping(self, arrays: Sequence[Array]) -> Iterator[None]:
-        """Spares runs the copies of these inputs, which nothing else may read or write meanwhile."""
+        """Spares runs the copies of these inputs, which nothing else may touch meanwhile."""
         with contextlib.ExitStack() as releases:
             for array in arrays:
                 self.device.keep(array)

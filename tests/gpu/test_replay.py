@@ -1,4 +1,4 @@
-"""Every kernel compiles for sm_90, every cuDNN graph is offered an engine, and the results match."""
+"""Each kernel compiles for sm_90, each cuDNN graph is offered an engine, and results match."""
 
 from unittest import mock
 

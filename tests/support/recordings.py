@@ -77,7 +77,9 @@ def of_training_step(workload, shape):
     session = Program(build, {"x": x, "y": y}).start()
     with (
         mock.patch.object(Segment, "__init__", only_record),
-        mock.patch("paddle_bridge.frontend.offload.PROGRAMS", []),
+        mock.patch.multiple(
+            "paddle_bridge.frontend.offload", PROGRAMS=[], SegmentRecord=mock.Mock()
+        ),
         paddle_bridge.enable(strict=True),
         pytest.raises(ValueError, match="recorded"),
     ):
@@ -114,8 +116,14 @@ def of_gpu_paths():
     return [
         row("large update", lambda x, y: x * 0.5 + y, (300_001,), (300_001,), updates={0: 0}),
         row("transposition", lambda x: x.transpose([2, 0, 1]) + 1, (70, 61, 63)),
-        *(row(f"rows of {n}", lambda x: fused.softmax(x, axis=1), (9, n)) for n in (3, 50, 700, 5000)),
-        *(row(f"columns of {n}", lambda x: fused.softmax(x, axis=0), (n, 37)) for n in (7, 40, 5000)),
+        *(
+            row(f"rows of {n}", lambda x: fused.softmax(x, axis=1), (9, n))
+            for n in (3, 50, 700, 5000)
+        ),
+        *(
+            row(f"columns of {n}", lambda x: fused.softmax(x, axis=0), (n, 37))
+            for n in (7, 40, 5000)
+        ),
         row("one long row", lambda x: (x.sum(), x.max(), (x > 4).max()), (100_003,)),
         row("sorting", top, ties),
         row("scattering", scatter, (300, 1000), rng.integers(-2, 302, 500), (500, 1000)),
@@ -123,15 +131,27 @@ def of_gpu_paths():
         row("batch norm in cuDNN", batch_norm, *images, (8,), (8,)),
         row("part of batch norm in cuDNN", lambda *xs: batch_norm(*xs)[4], *images, (8,), (8,)),
         row("max pooling", lambda x: fused.max_pool(x, **window), with_nan),
-        row("average pooling", lambda x: fused.avg_pool(x, **window, counted_padding=(1,) * 4), with_nan),
+        row(
+            "average pooling",
+            lambda x: fused.avg_pool(x, **window, counted_padding=(1,) * 4),
+            with_nan,
+        ),
         *(
             row(
                 f"convolution with bias and {name or 'nothing'}",
                 lambda *xs, name=name: fused.conv(*xs, **plain, activation=name),
-                images[0], (16, 8, 3, 3), (16,),
+                images[0],
+                (16, 8, 3, 3),
+                (16,),
             )
             for name in ("", "relu", "hardswish")
         ),
-        row("product with bias and relu", lambda *xs: fused.linear(*xs, activation="relu"), (5, 7), (7, 3), (3,)),
+        row(
+            "product with bias and relu",
+            lambda *xs: fused.linear(*xs, activation="relu"),
+            (5, 7),
+            (7, 3),
+            (3,),
+        ),
         row("broadcast product", fused.matmul, (4, 1, 3, 5), (1, 2, 5, 7)),
-    ]  # fmt: skip
+    ]
