@@ -144,7 +144,11 @@ setup(
         *(f"paddle_bridge.{name}" for name in find_packages("bridge")),
     ],
     package_dir={"paddle_bridge": "bridge", "paddle_bridge.ops": "ops"},
-    package_data={"paddle_bridge": ["py.typed"], "paddle_bridge.codegen.cuda": ["*.cuh"]},
+    package_data={
+        "paddle_bridge": ["py.typed"],
+        "paddle_bridge.codegen.cuda": ["*.cuh"],
+        "paddle_bridge.diagnostics": ["*.html"],
+    },
     ext_modules=EXTENSIONS[GPU],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildWithStartUpFile},
 )

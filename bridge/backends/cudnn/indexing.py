@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...codegen.cuda.function import kernel_text
 from ...codegen.cuda.grid import FULL_DEVICE, MAX_THREADS, THREADS
 from ...ir import Dim, DType, Node, Shape, dims, primitives
-from .. import builtin
+from ..builtin import BUILTIN
 from ..library import Request
 from .support import Format, supports
 
@@ -24,11 +24,13 @@ def launch(operands: int, parameters: Shape, blocks: Dim, threads: int) -> dict[
 
 def _served_by(
     call: str,
-    request: Request,
+    node: Node,
     sizes: Mapping[str, Dim],
     grid: tuple[Dim, int],
     scratch: Shape = (),
 ) -> Request:
+    request = BUILTIN.request(node)
+    assert request
     named = {name: x for name, x in {**request.inputs, **request.outputs}.items() if x}
     parameters = [f"{x.value.dtype}* {name}" for name, x in named.items()]
     parameters += ["int64* scratch"] * len(scratch) + [f"int64 {name}" for name in sizes]
@@ -39,24 +41,23 @@ def _served_by(
 
 @supports(primitives.ARGSORT)
 def argsort(node: Node, layout: Format) -> Request:
-    [x], request = node.operands, builtin.argsort(node)
-    call = f"argsort<{request.settings['descending']}>(x, out, scratch, length, count);"
+    [x] = node.operands
+    call = f"argsort<{int(node.attrs['descending'])}>(x, out, scratch, length, count);"
     sizes = {"length": x.shape[-1], "count": node.out.shape[-1]}
     threads = MAX_THREADS if dims.estimate(x.shape[-1]) > MAX_THREADS else THREADS
     grid = dims.product(x.shape[:-1]), threads
-    return _served_by(call, request, sizes, grid, (x.size * DType.int64.itemsize,))
+    return _served_by(call, node, sizes, grid, (x.size * DType.int64.itemsize,))
 
 
 @supports(primitives.SCATTER_ROWS)
 def scatter_rows(node: Node, layout: Format) -> Request:
     (base, rows, updates), (height, width) = node.inputs, node.out.shape
     assert rows and updates
-    request = builtin.scatter_rows(node)
     call = (
-        f"scatter_rows<{request.settings['accumulate']}, {updates.dtype}>"
+        f"scatter_rows<{int(node.attrs['accumulate'])}, {updates.dtype}>"
         f"({'base' if base else 'nullptr'}, rows, updates, out, height, width, count, owners);"
     )
     owners = dims.minimum(height, dims.maximum(FULL_DEVICE // dims.maximum(width, 1), 1))
     sizes = {"height": height, "width": width, "count": rows.size, "owners": owners}
     grid = dims.ceil_div(owners * width, THREADS), THREADS
-    return _served_by(call, request, sizes, grid)
+    return _served_by(call, node, sizes, grid)
