@@ -85,8 +85,8 @@ def _step(owner: Any, group: Any) -> bool:
             return False
         updates.append(_update(owner, rule, param, gradient))
         tensors += (gradient, param, *state)
-    if len({tensor.data_ptr() for tensor in tensors}) < len(tensors):
-        raise Refusal("two of its tensors share their memory")
+    if len({tensor.data_ptr() for pair in pairs for tensor in pair}) < 2 * len(pairs):
+        raise Refusal("two parameters or gradients share their memory")
 
     segment = _segment(owner, Step(tuple(updates), _clip(clip), _dtype(rate)))
     if segment is None or segment.faulty:

@@ -2,7 +2,7 @@
 
 import functools
 
-import paddle
+from paddle.base.framework import _global_flags
 
 from ...diagnostics.report import PROGRAMS, Fallback, ProgramRecord
 
@@ -12,7 +12,7 @@ class Refusal(BaseException):
 
 
 def require_plain_tensors() -> None:
-    if paddle.get_flags("FLAGS_use_onednn")["FLAGS_use_onednn"]:
+    if _global_flags()["FLAGS_use_onednn"]:  # `get_flags` would take a tenth of a millisecond
         raise Refusal("FLAGS_use_onednn gives tensors a private layout")
 
 
