@@ -2,6 +2,7 @@
 
 import weakref
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
@@ -180,15 +181,35 @@ def with_dropout():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recompute_draws_the_same_masks_twice(reentrant):
-    def scenario():
-        model, head, steps = with_dropout(), nn.Sequential(nn.Linear(4, 256), mlp()), []
-        for _ in range(3):
-            x = tensor(8, 256, stop_gradient=False)
-            head(recompute(model, x, use_reentrant=reentrant)).square().sum().backward()
-            steps.append((x.grad, gradients(model)))
-        return steps
+    model, x = with_dropout(), tensor(8, 256, stop_gradient=False)
 
-    assert_same_as_paddle(scenario)
+    def steps(call):
+        paddle.seed(0)
+        return [call(x).square().sum().backward() or gradients(model) for _ in range(3)]
+
+    with bridged():
+        recomputed, plain = (
+            steps(lambda x: recompute(model, x, use_reentrant=reentrant)),
+            steps(model),
+        )
+    for ours, theirs in zip(*map(paddle.utils.flatten, (recomputed, plain)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def test_recompute_of_an_lstm_with_dropout():
+    class Recurrent(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(8, 256, 2, dropout=0.5), mlp()
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0])
+
+    def scenario():
+        model, x = Recurrent(), tensor(2, 3, 8, stop_gradient=False)
+        return [recompute(model, x).square().sum().backward() or gradients(model) for _ in range(3)]
+
+    assert "draws random numbers" in reasons(assert_same_as_paddle(scenario))
 
 
 def penalty(critic, x):
@@ -243,13 +264,20 @@ def test_a_call_that_cannot_be_repeated_says_so():
             paddle.grad(out, x, create_graph=True)
 
 
-def test_seeding_repeats_dropout():
-    with bridged():
-        model, outs = with_dropout(), []
-        for seed in (1, 2, 1):
-            paddle.seed(seed)
-            outs.append(model(tensor(8, 256)).tolist())
-    assert outs[0] == outs[2] != outs[1]
+@pytest.mark.parametrize("mode", ["upscale_in_train", "downscale_in_infer"])
+def test_masks_do_not_depend_on_whether_a_call_is_captured(mode):
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.25, mode=mode)), tensor(3, 8, 256)
+    with bridged() as activity:
+        state = paddle.get_rng_state()
+        with paddle.no_grad():
+            eager = model(x).numpy()
+        assert activity.offloaded in ([], ["dropout"])
+        paddle.set_rng_state(state)
+        captured, different = model(x).numpy(), model(x).numpy()
+        assert "dropout_grad" in activity.offloaded
+    np.testing.assert_allclose(captured, eager, rtol=1e-4, atol=1e-5)
+    assert 0.22 < np.mean(captured == 0) < 0.28
+    assert not np.array_equal(captured == 0, different == 0)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -64,7 +64,7 @@ class Function:
         self.joint = joint = Joint(source, compiler.settings)
         self.variants = _Variants(joint, compiler)
         graph = self.variants.forward(joint.specs)
-        if len(graph.inputs) > len(joint.specs) and not may_draw:
+        if not may_draw and _drawing_ops(graph, len(joint.specs)) - {"dropout"}:
             raise Refusal("it draws random numbers, and `recompute` may need the same again")
         self.forward = compiler.general(self.variants.forward, joint.specs, graph)
         self.overwritten = [(joint.read + joint.state)[position] for position in graph.updates]
@@ -136,6 +136,12 @@ class _Call:
     def _seeded(self, repeat: Callable[[], Sequence[Tensor]], seeds: Gradients) -> tape.Seeded:
         results, pairs = repeat(), zip(self._function.joint.seeded, seeds, strict=True)
         return [(results[i], seed) for i, seed in pairs if seed is not None]
+
+
+def _drawing_ops(graph: Graph, first_key: int) -> set[str]:
+    keys = set(graph.inputs[first_key:])
+    readers = (node for node in graph.nodes if not keys.isdisjoint(node.operands))
+    return {origin.op for node in readers for origin in node.origins}
 
 
 def _differentiable_zeros(like: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Call:
         self.shapes = [tensor.shape for tensor in self.tensors]
         self.differentiated = paddle.is_grad_enabled()
         # `recompute` runs a layer without gradients, then again inside backward, and needs the
-        # same random numbers. Both runs therefore take theirs from Paddle's ops.
+        # same random numbers. Only dropout draws the same whether captured or not.
         self.may_draw = self.differentiated and tape.current_pass.get() is None
         self.key: Hashable = (
             repr(self.hollow),

@@ -115,7 +115,7 @@ class Sandbox:
 
     def forward_of(self, layer: Any) -> Any:
         kind = type(layer)
-        if not isinstance(layer, _Layer) or kind.__call__ is not _Layer.__call__:
+        if self._guards.attribute(kind, "__call__") is not _Layer.__call__:
             return self.read(layer, "__call__")
         if any(self.read(layer, hooks) for hooks in _HOOKS):
             raise Refusal(f"a {kind.__name__} in it has hooks")
