@@ -22,6 +22,7 @@ from ... import flags
 from ...errors import BridgeError, report_fault
 from ...runtime.segment import Sizes
 from ..engine_op import Tensor
+from ..offload import collector_paused
 from ..translate import Declined
 from . import tape
 from .function import Function
@@ -161,6 +162,7 @@ class History:
         self._captures[:] = [capture, *self._captures[: MAX_CAPTURES - 1]]
         return capture
 
+    @collector_paused()
     def _trace(self, layer: Any, call: Call, shapes: Sequence[Sizes]) -> Capture:
         guards = Guards()
         try:
@@ -216,21 +218,16 @@ def _without_capture(eager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         _whole_call_is_eager.reset(token)
 
 
-_histories: dict[int, History] = {}  # by the layer's id: a copy or a pickle must not carry one
-
-
-def callable_for(layer: Any, eager: Callable[..., Any]) -> Callable[..., Any]:
+def callable_for(
+    layer: Any, eager: Callable[..., Any], histories: dict[int, History]
+) -> Callable[..., Any]:
     """`eager` is Paddle's own `__call__`, bound to the layer."""
-    history = _histories.get(id(layer))
-    if history and history.pause:
-        history.pause -= 1
-        return eager
     if _whole_call_is_eager.get() or not _is_plain_call(layer):
         return eager
-    if history is None:
-        history = _histories[id(layer)] = History(layer)
-        weakref.finalize(layer, _histories.pop, id(layer)).atexit = False
-    return functools.partial(_call, history, layer, eager)
+    if id(layer) not in histories:
+        histories[id(layer)] = History(layer)
+        weakref.finalize(layer, histories.pop, id(layer)).atexit = False
+    return functools.partial(_call, histories[id(layer)], layer, eager)
 
 
 def _call(history: History, layer: Any, eager: Any, /, *args: Any, **kwargs: Any) -> Any:

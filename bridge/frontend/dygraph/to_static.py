@@ -13,7 +13,7 @@ from paddle.pir import is_fake_value
 
 from ...errors import BridgeError, report_fault
 from ..engine_op import Tensor
-from ..offload import offload
+from ..offload import collector_paused, offload
 from ..pir import PirBlock
 from ..translate import Declined, constants_of
 from .function import Function
@@ -26,6 +26,7 @@ ENTRY_POINT = "to_static"
 Runner: TypeAlias = Callable[[Any, list[Tensor], list[Tensor], Any], list[Tensor]]
 
 
+@collector_paused()
 def runner_for(layer: Any, differentiate: bool, in_sot: bool, stock: Runner) -> Runner:
     """Forward and backward are planned together, unless some op has to stay with Paddle."""
     try:

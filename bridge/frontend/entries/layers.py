@@ -3,7 +3,7 @@
 import functools
 import importlib
 from pathlib import Path
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import paddle
@@ -31,12 +31,16 @@ class _Call:
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
+        self._histories: dict[int, Any] = {}  # by the layer's id: a copy must not carry one
 
     def __get__(self, layer: Any, kind: type | None = None) -> Any:
-        eager, settings = self._stock.__get__(layer, kind), flags.current()
-        if settings.enabled and settings.eager and layer is not None:
-            return _capture().callable_for(layer, eager)
-        return eager
+        if layer is None:
+            return self._stock
+        if (history := self._histories.get(id(layer))) and history.pause:
+            history.pause -= 1
+        elif (settings := flags.current()).enabled and settings.eager:
+            return _capture().callable_for(layer, MethodType(self._stock, layer), self._histories)
+        return MethodType(self._stock, layer)
 
 
 def install() -> None:
