@@ -10,6 +10,7 @@ from support.dygraph import (
     differentiated,
     entry_points,
     gradients,
+    mlp,
     reasons,
     tensor,
 )
@@ -92,14 +93,47 @@ def test_an_op_left_to_paddle(full_graph, denied):
 def test_control_flow():
     class Branching(ConvNet):
         def forward(self, x):
+            x = x * 2 if x.mean() > 0 else paddle.sin(x) - 1
             out = ConvNet.forward(self, x)
-            return out * 2 if x.mean() > 0 else out - 1
+            if out.mean() > 100 or x.mean() > 0:
+                out = paddle.cos(paddle.exp(out) * out + 1)
+            return out
 
     def scenario():
         model = paddle.jit.to_static(Branching(), full_graph=True)
         return [differentiated(model, tensor(4, 3, 8, 8) + shift) for shift in (1, -1)]
 
-    assert "control flow" in reasons(assert_same_as_paddle(scenario, strict=False))
+    activity = assert_same_as_paddle(scenario, strict=False)
+    assert "control flow" in reasons(activity)
+    assert {"conv2d_grad", "cos", "cos_grad"} <= set(activity.offloaded)
+
+
+def test_a_loop_in_inference():
+    def halve(x):
+        while x.abs().max() > 0.1:
+            x = paddle.sin(paddle.tanh(x) * 0.5 + x * 0.1)
+        return x
+
+    def scenario():
+        return paddle.jit.to_static(halve, full_graph=True)(tensor(128, 64))
+
+    assert "sin" in assert_same_as_paddle(scenario, strict=False).offloaded
+
+
+def test_an_lstm_with_another_op_left_to_paddle():
+    class Recurrent(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(4, 256, 2, dropout=0.5), mlp()
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0])
+
+    def scenario():
+        return differentiated(paddle.jit.to_static(Recurrent(), full_graph=True), tensor(4, 8, 4))
+
+    activity = assert_same_as_paddle(scenario, deny=["tanh"], strict=False)
+    assert {"rnn", "rnn_grad"} <= {op for op, _ in activity.fallbacks}
 
 
 def test_sot_with_a_graph_break():

@@ -39,7 +39,8 @@ ENTRY_POINT = "dygraph"
 WORTHWHILE_OPS, WORTHWHILE_ELEMENTS = 12, 1 << 16
 MAX_CAPTURES = 8  # kept for a layer; beyond that many traces, each must have earned its cost
 CALLS_TO_EARN_A_TRACE = 20
-PAUSE = 256  # calls for which a layer that stays refused is not even looked at
+# A layer that stays refused is not even looked at for some calls, twice as many each time.
+SHORTEST_PAUSE, LONGEST_PAUSE = 16, 4096
 
 _whole_call_is_eager = ContextVar("whole_call_is_eager", default=False)
 
@@ -107,6 +108,7 @@ class History:
         self._captures: list[Capture] = []  # the newest first
         self._shapes: dict[Hashable, list[Sizes]] = {}  # all that each key has been seen with
         self._traces = self._hits = 0
+        self._next_pause = SHORTEST_PAUSE
         self.pause: float = 0
 
     def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], eager: Any) -> Any:
@@ -119,6 +121,7 @@ class History:
             capture = capture or self._add(layer, call)
         except Refusal as refusal:
             self._report(refusal)
+            self._rest()
             capture = None
         if not capture or not (function := capture.function) or function.forward.faulty:
             return eager(*args, **kwargs)
@@ -136,8 +139,8 @@ class History:
         for capture in self._captures:
             if capture.serves(call):
                 self._hits += 1
-                if not any(each.function for each in self._captures):
-                    self.pause = PAUSE
+                if not capture.function:
+                    self._rest()
                 return capture
         return None
 
@@ -182,6 +185,11 @@ class History:
         except Exception as error:
             report_fault(f"{self._name} could not be compiled", error, "Paddle runs it")
         return Capture(call.key, shapes, guards)
+
+    def _rest(self) -> None:
+        if not any(capture.function for capture in self._captures):
+            self.pause = max(self.pause, self._next_pause)
+            self._next_pause = min(2 * self._next_pause, LONGEST_PAUSE)
 
     def _give_up(self, reason: str) -> None:
         self.pause, self._captures, self._shapes = float("inf"), [], {}

@@ -15,6 +15,7 @@ from ...errors import BridgeError, report_fault
 from ..engine_op import Tensor
 from ..offload import collector_paused, offload
 from ..pir import PirBlock
+from ..records import Block
 from ..translate import Declined, constants_of
 from .function import Function
 from .joint import Differentiated, reads_private_result
@@ -88,10 +89,12 @@ class _Rewritten:
                 vars(self._twin).pop(name, None)
         vars(self._twin).update(_scope_cache={}, _prog_attrs_map_cache={}, _bridge_runners={})
         runnable = self._twin.program
-        blocks = [PirBlock(runnable.forward_program)]
+        forward = PirBlock(runnable.forward_program, with_bodies=True)
+        blocks: list[Block] = [forward]
         if layer.training:
-            _repeat_constants(runnable, blocks[0])
-            blocks.append(_backward_block(runnable.backward_program))
+            _repeat_constants(runnable, forward)
+            backward = PirBlock(runnable.backward_program, with_bodies=True)
+            blocks.append(_sparing_private_readers(backward))
         self._segments = [segment for block in blocks for segment in offload(block, ENTRY_POINT)]
         # Each of the interpreter's worker threads would start an OpenMP team of its own.
         paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
@@ -124,9 +127,14 @@ def _repeat_constants(runnable: Any, forward: PirBlock) -> None:
                 saved.replace_all_uses_with(make(*arguments))
 
 
-def _backward_block(program: Any) -> PirBlock:
+def _sparing_private_readers(block: Block) -> Block:
     """Paddle runs an op whose private result leaves the forward program, and so its reader."""
-    block = PirBlock(program)
-    for record in filter(reads_private_result, block.records):
-        record.obstacle = "it reads what Paddle's own forward op has saved"
+
+    def spared(read: Callable[[], Block]) -> Callable[[], Block]:
+        return lambda: _sparing_private_readers(read())
+
+    for record in block.records:
+        record.bodies = list(map(spared, record.bodies))
+        if reads_private_result(record):
+            record.obstacle = "it reads what Paddle's own forward op has saved"
     return block
