@@ -10,11 +10,17 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+# Tells the workers of `paddle.distributed` that the count they inherit is Paddle's, not the user's.
+_COUNT_IS_PADDLES = "PADDLE_BRIDGE_OMP_NUM_THREADS_WAS_UNSET"
+
 _threads_variable: str | None = None
 
 
 def users_thread_count() -> int | None:
     """`OMP_NUM_THREADS` as it was before Paddle, whose import sets it to 1."""
+    is_worker = "PADDLE_TRAINER_ID" in os.environ
+    if is_worker and _COUNT_IS_PADDLES in os.environ and _threads_variable == "1":
+        return None
     outermost = (_threads_variable or "").split(",")[0].strip()
     return int(outermost) if outermost.isdecimal() else None
 
@@ -34,6 +40,8 @@ def when_paddle_is_imported() -> None:
 def _install_hooks() -> None:
     from . import hooks
 
+    if _threads_variable is None:
+        os.environ[_COUNT_IS_PADDLES] = "1"
     hooks.install()
 
 

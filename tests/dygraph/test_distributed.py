@@ -11,27 +11,38 @@ from paddle_bridge.runtime.threads import allowed_cores
 WORKER = Path(__file__).with_name("train_in_parallel.py")
 
 
-def test_two_ranks_learn_what_they_do_without_the_bridge(tmp_path):
+def launch(folder, ranks, *script):
     environment = os.environ | {
         "FLAGS_use_bridge": "1",
         "FLAGS_bridge_strict": "1",
-        "FLAGS_bridge_report": str(tmp_path / "report.json"),
+        "FLAGS_bridge_report": str(folder / "report.json"),
         "GLOO_SOCKET_IFNAME": "lo",
         "PADDLE_DISTRI_BACKEND": "gloo",
         "PYTHONPATH": str(WORKER.parents[1]),
     }
     environment.pop("OMP_NUM_THREADS", None)
-    launch = "-m paddle.distributed.launch --host 127.0.0.1 --ips 127.0.0.1 --nproc_per_node 2"
+    options = f"--host 127.0.0.1 --ips 127.0.0.1 --nproc_per_node {ranks}"
     run = subprocess.run(
-        [sys.executable, *launch.split(), WORKER, tmp_path],
+        [sys.executable, "-m", "paddle.distributed.launch", *options.split(), *script],
         env=environment,
-        cwd=tmp_path,
+        cwd=folder,
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert run.returncode == 0, run.stdout + run.stderr
 
+
+def test_a_worker_does_not_inherit_the_launchers_single_thread(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import paddle; paddle.nn.Linear(256, 256)(paddle.ones([8, 256]))")
+    launch(tmp_path, 1, script)
+    [program] = json.loads((tmp_path / "report.json").read_text())["programs"]
+    assert program["threads"] == allowed_cores()
+
+
+def test_two_ranks_learn_what_they_do_without_the_bridge(tmp_path):
+    launch(tmp_path, 2, WORKER, tmp_path)
     (stock, first), (_, second) = (np.load(tmp_path / f"weights{rank}.npy") for rank in (0, 1))
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, stock, rtol=1e-4, atol=1e-5)
