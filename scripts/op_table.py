@@ -20,7 +20,8 @@ An in-place form such as `relu_` counts as its plain form. Paddle runs any other
 
 - Tensors may be `float32`, `float64`, `int64`, `int32`, `int8`, `uint8` or `bool`, with any size
   open, empty or 0-D. An op on another type stays with Paddle.
-- Axes, shapes and slice bounds must be constants, or computed from the sizes of tensors.
+- Axes, shapes and slice bounds must be constants, or computed from the sizes of tensors and from
+  integers that are fed.
 - Most ops in the last column have no gradient, or one that Paddle builds from other ops. Where one
   has a gradient op, as `set_value` does, Paddle runs that.
 

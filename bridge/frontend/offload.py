@@ -23,6 +23,7 @@ from .outline import parts_of, source_line
 from .partition import partition
 from .private import separated
 from .records import Block, Cluster, OpRecord, Role, Variable
+from .sizes import fed_sizes
 from .startup import users_thread_count
 from .translate import Declined, Translation, build_graph, constants_of
 
@@ -127,7 +128,8 @@ class _Planner:
         self.records, self.settings, self._is_body = records, settings, is_body
         self.constants = constants_of(records)
         self.declined: dict[OpRecord, str] = {}
-        self._learnt: dict[Variable, InputSpec] = {}
+        # In a body, a fed size is likely a counter, and each of its values would be planned for.
+        self._learnt = {} if is_body else fed_sizes(records)
 
     def plan(self, library: Library) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
         self._try_every_op()
@@ -158,6 +160,11 @@ class _Planner:
     def _try_every_op(self) -> None:
         translation = Translation(self.constants)
         with ir.tracing():
+            for variable, spec in self._learnt.items():
+                sizes = ir.from_dims(translation.symbolic(spec.contents or ()), spec.dtype)
+                translation.values[variable.storage] = sizes.reshape(
+                    translation.symbolic(spec.shape)
+                )
             for record in self.records:
                 if record.role is not Role.COMPUTE:
                     continue
