@@ -12,7 +12,7 @@ from .diagnostics.report import report
 from .errors import BridgeError, BridgeWarning
 from .frontend import startup
 
-__all__ = ["BridgeError", "BridgeWarning", "disable", "enable", "report"]
+__all__ = ["BridgeError", "BridgeWarning", "disable", "enable", "explain", "report"]
 
 
 def enable(**options: Any) -> AbstractContextManager[Any]:
@@ -29,6 +29,21 @@ def enable(**options: Any) -> AbstractContextManager[Any]:
 def disable() -> None:
     """Leaves every later run to stock Paddle, including those of programs already compiled."""
     flags.use(flags.current().with_flags({"FLAGS_use_bridge": False}))
+
+
+def explain(model: Any, *inputs: Any, show: bool = True, **details: Any) -> dict[str, Any]:
+    """Shows what the bridge makes of a model, and returns that in the form of `report()`.
+
+    `model` is a saved model's path (with `shapes=`), a Layer (with its inputs), or a
+    static Program (with `feed=` and `fetch_list=`). See docs/diagnostics.md.
+    """
+    from .diagnostics import terminal
+    from .frontend.dry_run import dry_run
+
+    explanation = dry_run(model, *inputs, **details)
+    if show:
+        terminal.show(explanation["programs"])
+    return explanation
 
 
 startup.when_paddle_is_imported()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,20 @@ def _names(value: str | Iterable[str]) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, names)))
 
 
-def _report_target(value: object) -> bool | Path:
-    text = str(value).strip()
-    if text.lower().endswith(".json"):
-        return Path(text).expanduser().absolute()  # the script may change its directory
-    return _boolean(text)
+def _file(*suffixes: str) -> Callable[[object], bool | Path]:
+    def parse(value: object) -> bool | Path:
+        text = str(value).strip()
+        if Path(text).suffix.lower() in suffixes:
+            return Path(text).expanduser().absolute()  # the script may change its directory
+        return _boolean(text)
+
+    return parse
+
+
+def _trace_file(value: object) -> Path | None:
+    if (target := _file(".json")(value)) is True:
+        raise ValueError
+    return target or None
 
 
 def _matching(pattern: str) -> Callable[[object], str]:
@@ -65,7 +75,19 @@ class Settings:
     threads: int | None = _option(None, _count, "a whole number from 1 up")
     deny: frozenset[str] = _option(frozenset(), _names, "names separated by commas")
     strict: bool = _option(False, _boolean, _ON_OFF)
-    report: bool | Path = _option(False, _report_target, "1, 0 or a path that ends in .json")
+    report: bool | Path = _option(
+        False, _file(".json", ".html"), "1, 0 or a path that ends in .json or .html"
+    )
+    profile: Path | None = _option(None, _trace_file, "0 or a path that ends in .json")
+
+    @property
+    def report_page(self) -> Path | None:
+        target = self.report
+        return target if isinstance(target, Path) and target.suffix.lower() == ".html" else None
+
+    @property
+    def times_kernels(self) -> bool:
+        return bool(self.profile or self.report_page)
 
     def with_flags(self, flags: Mapping[str, Any]) -> Settings:
         return self._with(flags, _BY_FLAG)
@@ -127,3 +149,13 @@ def current() -> Settings:
 def use(settings: Settings) -> None:
     global _current
     _current = settings
+
+
+@contextlib.contextmanager
+def changed(**values: Any) -> Iterator[None]:
+    before = current()
+    use(dataclasses.replace(before, **values))
+    try:
+        yield
+    finally:
+        use(before)

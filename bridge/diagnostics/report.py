@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import flags
 from ..errors import warn_once
+from .timing import Timeline
 
 if TYPE_CHECKING:
+    from ..backends.backend import Compiled
     from ..runtime.segment import Segment
 
 FORMAT, VERSION = "paddle-bridge-report", 1
@@ -41,29 +44,50 @@ class SegmentRecord:
     def __init__(self, ops: Sequence[str], segment: Segment) -> None:
         self.ops = list(ops)
         self._variants = segment.variants
-        self._final: dict[str, Any] | None = None
+        self._final: tuple[dict[str, Any], list[Timeline]] | None = None
         weakref.finalize(segment, self._freeze).atexit = False
+        if flags.current().times_kernels:
+            segment.time_kernels()
 
     def as_dict(self) -> dict[str, Any]:
-        variants = self._variants  # the collector may freeze this record at any moment
+        return self._snapshot()[0]
+
+    def timelines(self) -> list[Timeline]:
+        return self._snapshot()[1]
+
+    def _snapshot(self) -> tuple[dict[str, Any], list[Timeline]]:
+        variants = list(self._variants)  # the collector may freeze this record at any moment
         if self._final is not None:
             return self._final
+        timelines = [
+            Timeline.of(variant.plan, _kernels(variant), runs)
+            for variant in variants
+            if (runs := variant.executable.timed_runs())
+        ]
+        kernels = _kernels(variants[0])
+        if timelines:
+            pairs = zip(timelines[0].kernels, timelines[0].typical(), strict=True)
+            kernels = [{**kernel, **timing} for kernel, timing in pairs]
         statistics = [variant.executable.statistics() for variant in variants]
-        latest, steps = statistics[0], variants[0].kernels
-        implementations = latest.implementations or [""] * len(steps)
         return {
             "ops": self.ops,
             "runs": sum(each.runs for each in statistics),
             "variants": len(statistics),
-            "arena_bytes": latest.arena_bytes,
-            "kernels": [
-                {"kernel": kernel, "implementation": implementation, "ops": list(map(str, origins))}
-                for (kernel, origins), implementation in zip(steps, implementations, strict=True)
-            ],
-        }
+            "arena_bytes": statistics[0].arena_bytes,
+            "kernels": kernels,
+        }, timelines
 
     def _freeze(self) -> None:
-        self._final, self._variants = self.as_dict(), []
+        self._final, self._variants = self._snapshot(), []
+
+
+def _kernels(variant: Compiled) -> list[dict[str, Any]]:
+    steps = variant.kernels
+    implementations = variant.executable.statistics().implementations or [""] * len(steps)
+    return [
+        {"kernel": kernel, "implementation": implementation, "ops": list(map(str, origins))}
+        for (kernel, origins), implementation in zip(steps, implementations, strict=True)
+    ]
 
 
 @dataclass
@@ -94,14 +118,31 @@ PROGRAMS: list[ProgramRecord] = []
 
 def report() -> dict[str, Any]:
     """What the bridge has done in this process so far, ready for JSON. See docs/formats.md."""
-    programs = [program.as_dict() for program in PROGRAMS]
+    return _report_on(PROGRAMS, _engine_runs())
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[dict[str, Any]]:
+    """Gives a dict that is, afterwards, the report on what was compiled and run meanwhile."""
+    result: dict[str, Any] = {}
+    first, runs = len(PROGRAMS), _engine_runs()
+    yield result
+    result.update(_report_on(PROGRAMS[first:], _engine_runs() - runs))
+
+
+def _engine_runs() -> int:
     executors = filter(None, (sys.modules.get(f"paddle_bridge._{d}") for d in ("cpu", "gpu")))
+    return sum(executor.runs_in_process() for executor in executors)
+
+
+def _report_on(records: Sequence[ProgramRecord], runs: int) -> dict[str, Any]:
+    programs = [program.as_dict() for program in records]
     return {
         "format": FORMAT,
         "version": VERSION,
         "ops_total": sum(program["ops_total"] for program in programs),
         "ops_offloaded": sum(program["ops_offloaded"] for program in programs),
-        "engine_runs": sum(executor.runs_in_process() for executor in executors),
+        "engine_runs": runs,
         "programs": programs,
     }
 
@@ -133,17 +174,40 @@ def _only_starts_workers() -> bool:
     return main.startswith("paddle.distributed.launch") or Path(sys.argv[0]).name == "fleetrun"
 
 
+def chrome_trace() -> dict[str, Any]:
+    """The latest runs of each timed segment."""
+    events = [
+        event
+        for p, program in enumerate(PROGRAMS, 1)
+        for s, segment in enumerate(program.segments, 1)
+        for timeline in segment.timelines()
+        for event in timeline.events(f"{program.entry_point} {p}, segment {s}", os.getpid())
+    ]
+    return {"traceEvents": events}
+
+
 def deliver() -> None:
-    """At exit, as `FLAGS_bridge_report` asks. Each rank but the first adds its number to a path."""
-    target = flags.current().report
+    """At exit, as `FLAGS_bridge_report` and `FLAGS_bridge_profile` ask."""
+    settings = flags.current()
     if _only_starts_workers():
         return
-    if isinstance(target, Path):
-        if (rank := os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
-            target = target.with_stem(f"{target.stem}.rank{rank}")
-        try:
-            target.write_text(json.dumps(report(), indent=1), encoding="utf-8")
-        except OSError as error:
-            warn_once(f"the report could not be written: {error}")
-    elif target:
+    if settings.profile:
+        _write("profile", settings.profile, json.dumps(chrome_trace()))
+    if settings.report_page:
+        from .page import render
+
+        _write("report", settings.report_page, render(report()))
+    elif isinstance(settings.report, Path):
+        _write("report", settings.report, json.dumps(report(), indent=1))
+    elif settings.report:
         print(summary(report()), file=sys.stderr)
+
+
+def _write(what: str, path: Path, text: str) -> None:
+    """Each rank but the first adds its number to the path."""
+    if (rank := os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
+        path = path.with_stem(f"{path.stem}.rank{rank}")
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        warn_once(f"the {what} could not be written: {error}")

@@ -23,11 +23,10 @@ def source_line(record: OpRecord) -> str | None:
     return None
 
 
-def parts_of(order: Sequence[OpRecord | Cluster], earlier: Sequence[Part] = ()) -> list[Part]:
-    """The parts of a program's `earlier` blocks, and then those of this one."""
-    parts = list(earlier)
+def parts_of(order: Sequence[OpRecord | Cluster]) -> list[Part]:
+    parts: list[Part] = []
     writers: dict[Variable, int] = {}
-    numbers = itertools.count(sum(part.segment is not None for part in earlier))
+    numbers = itertools.count()
     for item in order:
         ops = item.ops if isinstance(item, Cluster) else [item]
         if ops[0].role is not Role.COMPUTE:

@@ -1,0 +1,33 @@
+"""Whether two computations agree, up to the rounding that a different order of sums causes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ir.evaluate import Array
+
+# Of a tensor's largest element, or of FLOOR where all are smaller: a sum that cancels is noise.
+TOLERANCE, FLOOR = 1e-3, 1e-2
+
+
+def mismatch(actual: Sequence[Array], expected: Sequence[Array]) -> str | None:
+    """How the first pair of tensors that disagrees does so."""
+    pairs = enumerate(zip(actual, expected, strict=True))
+    return next((f"result {i} {how}" for i, pair in pairs if (how := difference(*pair))), None)
+
+
+def difference(actual: Array, expected: Array) -> str | None:
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+    if actual.dtype.kind == "f":
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=FLOOR)
+        wrong = ~np.isclose(actual, expected, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
+    else:
+        wrong = actual != expected
+    if not wrong.any():
+        return None
+    first = np.unravel_index(wrong.argmax(), wrong.shape)
+    return (
+        f"differs in {wrong.sum()} of {wrong.size} elements: "
+        f"{list(map(int, first))} is {actual[first]!s}, not {expected[first]!s}"
+    )

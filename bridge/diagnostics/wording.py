@@ -1,0 +1,22 @@
+"""Puts the report's data into words, for the page and the terminal alike."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def tally(ops: Iterable[str]) -> str:
+    """`["add#1", "add#4", "relu#2"]` gives `2 x add, relu`."""
+    counts = Counter(op.partition("#")[0] for op in ops)
+    return ", ".join(op if n == 1 else f"{n} x {op}" for op, n in counts.items())
+
+
+def distinct_fallbacks(program: Mapping[str, Any]) -> list[tuple[int, str, str, str]]:
+    """The count, op, reason and source line of each kind, the most frequent first."""
+    counts = Counter((f["op"], f["reason"], f["source"] or "") for f in program["fallbacks"])
+    return [(count, *kind) for kind, count in counts.most_common()]
+
+
+def rate(kernel: Mapping[str, Any]) -> str:
+    amount, unit = (kernel["flops"], "GFLOP/s") if kernel["flops"] else (kernel["bytes"], "GB/s")
+    return f"{amount / kernel['seconds'] / 1e9:.1f} {unit}" if kernel["seconds"] else ""
