@@ -24,7 +24,7 @@ def draw(program: Mapping[str, Any]) -> Picture:
     """There are no edges where the flow is unknown: in dygraph mode, and inside control flow."""
     known = program["parts"]
     connected = sum(part["segment"] is not None for part in known)
-    parts = [
+    parts: list[Mapping[str, Any]] = [
         *known,
         *({"segment": number} for number in range(connected, len(program["segments"]))),
         *({"op": fallback["op"]} for fallback in program["fallbacks"] if not known),

@@ -57,7 +57,8 @@ class Timeline(NamedTuple):
 
     def _work(self, step: tuple[Any, ...], sizes: Sequence[int]) -> Work:
         kernel, operands, dims = step
-        shapes, touched = {}, {}
+        shapes: dict[str, list[int]] = {}
+        touched: dict[int, int] = {}
         for name, buffer, dtype, _, shape, strides in operands:
             shapes[name] = [sizes[n] for n in shape]
             whole = sizes[self.buffer_bytes[buffer]]
