@@ -106,6 +106,18 @@ def bench(model: Path, shapes: dict[str, list[int]], seconds: float, as_json: bo
 
 
 @main.command()
+@click.argument("case", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def replay(case: Path) -> None:
+    """Run a CASE that FLAGS_bridge_check wrote. The exit status is 1 if it still goes wrong."""
+    from .diagnostics.check import replay
+
+    with _plain_errors():
+        problem = replay(case)
+    click.echo(f"Mismatch: {problem}" if problem else "The engine gives the expected results")
+    sys.exit(1 if problem else 0)
+
+
+@main.command()
 @_json_option
 def doctor(as_json: bool) -> None:
     """Check the installation. The exit status is 1 if the bridge cannot work."""

@@ -75,6 +75,7 @@ class Settings:
     threads: int | None = _option(None, _count, "a whole number from 1 up")
     deny: frozenset[str] = _option(frozenset(), _names, "names separated by commas")
     strict: bool = _option(False, _boolean, _ON_OFF)
+    check: bool = _option(False, _boolean, _ON_OFF)
     report: bool | Path = _option(
         False, _file(".json", ".html"), "1, 0 or a path that ends in .json or .html"
     )

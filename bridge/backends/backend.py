@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, TypeAlias
 
+from .. import flags
 from ..codegen.kernel import LoopKernel
 from ..ir import Graph, Node, Origin
 from ..ir.evaluate import Array
@@ -43,6 +44,7 @@ class Compiled:
     executable: Any
     kernels: Kernels
     plan: Plan
+    source: Graph | None = None  # kept only for FLAGS_bridge_check
 
     def run(self, inputs: Sequence[Array]) -> list[Array] | None:
         """The outputs, or None if it was not compiled for these inputs. Updates are in place."""
@@ -79,12 +81,13 @@ class Backend(abc.ABC):
         return graph
 
     def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
+        source = graph if flags.current().check else None
         graph = self.optimize(graph, skip)
         lowered = lower(graph, Library(self.library, BUILTIN))
         ordered = schedule(lowered)
         calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
         kernels = [(c.kernel, sorted(c.origins, key=lambda o: o.position)) for c in calls]
-        return self.load(make_plan(graph, lowered, ordered, calls), kernels)
+        return replace(self.load(make_plan(graph, lowered, ordered, calls), kernels), source=source)
 
     def load(self, plan: Plan, kernels: Kernels) -> Compiled:
         executable = self.native.Executable(plan.to_native(self.native), self.device)

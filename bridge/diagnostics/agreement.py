@@ -10,13 +10,15 @@ from ..ir.evaluate import Array
 TOLERANCE, FLOOR = 1e-3, 1e-2
 
 
-def mismatch(actual: Sequence[Array], expected: Sequence[Array]) -> str | None:
+def mismatch(actual: Sequence[Array], expected: Sequence[Array | None]) -> str | None:
     """How the first pair of tensors that disagrees does so."""
     pairs = enumerate(zip(actual, expected, strict=True))
     return next((f"result {i} {how}" for i, pair in pairs if (how := difference(*pair))), None)
 
 
-def difference(actual: Array, expected: Array) -> str | None:
+def difference(actual: Array, expected: Array | None) -> str | None:
+    if expected is None:
+        return None
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
     if actual.dtype.kind == "f":

@@ -48,6 +48,10 @@ class SegmentRecord:
         weakref.finalize(segment, self._freeze).atexit = False
         if flags.current().times_kernels:
             segment.time_kernels()
+        if flags.current().check:
+            from .check import watch  # it loads NumPy
+
+            watch(segment)
 
     def as_dict(self) -> dict[str, Any]:
         return self._snapshot()[0]

@@ -23,6 +23,7 @@ from .outline import parts_of, source_line
 from .partition import partition
 from .private import separated
 from .records import Block, Cluster, OpRecord, Role, Variable
+from .reference import compare_with_paddle
 from .sizes import fed_sizes
 from .startup import users_thread_count
 from .translate import Declined, Translation, build_graph, constants_of
@@ -104,6 +105,8 @@ def _offload_block(
         )
         for cluster, graph in graphs.items()
     }
+    if planner.settings.check:
+        compare_with_paddle(block, segments, planner.constants)
     if segments:
         block.rewrite(order, segments)
     return order, segments

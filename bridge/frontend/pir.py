@@ -100,6 +100,10 @@ class PirBlock:
         slot = self._slots.get(value.hash())
         return slot if isinstance(slot, Variable) else None
 
+    def ops_of(self, record: OpRecord) -> Sequence[Any]:
+        """Paddle's op, and the splits of its results."""
+        return self._ops[record]
+
     # Reading
 
     def _drop_detaches(self) -> None:

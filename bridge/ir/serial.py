@@ -1,18 +1,21 @@
 """Graphs as JSON text. docs/formats.md describes the format."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from . import dims, trace
 from .dims import Atom, Call, Poly, Symbol
 from .dtypes import DType
 from .graph import OPS, Graph, Value
-from .trace import InvalidGraph, Origin
+from .trace import InvalidGraph, Origin, expect
 from .verify import verify
 from .windows import Sliding
 
 FORMAT, VERSION = "paddle-bridge-graph", 1
+MAX_BYTES, MAX_NODES, MAX_RANK, MAX_DEPTH, MAX_TERMS = 128 << 20, 100_000, 32, 64, 10_000
 
 
 def dumps(graph: Graph) -> str:
@@ -46,17 +49,51 @@ def dumps(graph: Graph) -> str:
 
 def loads(text: str | bytes) -> Graph:
     """Raises ValueError if the text is not a valid graph."""
-    document = json.loads(text)
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InvalidGraph("this is not a Paddle Bridge graph")
-    if document.get("version") != VERSION:
-        raise InvalidGraph(f"this release cannot read graph version {document.get('version')}")
-    try:
+    document = parse(text, FORMAT, VERSION)
+    with refusing_damage():
+        expect(len(document["nodes"]) <= MAX_NODES, f"it has more than {MAX_NODES} nodes")
         graph = _build(document)
-    except (LookupError, TypeError) as error:
-        raise InvalidGraph(f"the graph is damaged: {error!r}") from error
-    verify(graph)
+        verify(graph)
     return graph
+
+
+def parse(text: str | bytes, format_name: str, version: int) -> dict[str, Any]:
+    """A document in one of the bridge's formats, whose contents are yet to be checked."""
+    kind = format_name.removeprefix("paddle-bridge-")
+    expect(len(text) <= MAX_BYTES, f"the {kind} is larger than {MAX_BYTES >> 20} MiB")
+    with refusing_damage():
+        document: dict[str, Any] = json.loads(text)
+    is_ours = isinstance(document, dict) and document.get("format") == format_name
+    expect(is_ours, f"this is not a Paddle Bridge {kind}")
+    found = document.get("version")
+    expect(found == version, f"this release cannot read {kind} version {found!s:.20}")
+    return document
+
+
+@contextlib.contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Type rules expect sensible attributes, and may fail in any way on others."""
+    try:
+        yield
+    except InvalidGraph:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error!s:.200}"
+        raise InvalidGraph(f"the data is damaged ({problem})") from error
+
+
+def _check_type(value: Value) -> None:
+    expect(isinstance(value.dtype, DType) and isinstance(value.shape, tuple), "a type is damaged")
+    expect(value.rank <= MAX_RANK, f"a value has more than {MAX_RANK} axes")
+    sizes_are_sane = (isinstance(n, Poly) or (type(n) is int and n >= 0) for n in value.shape)
+    expect(all(sizes_are_sane), "a shape is damaged")
+    _check_complexity(value.shape)
+
+
+def _check_complexity(items: tuple[Any, ...]) -> None:
+    """Type rules multiply sizes together, and the terms of a product multiply too."""
+    terms = math.prod(len(item.terms) for item in items if isinstance(item, Poly))
+    expect(terms <= MAX_TERMS, f"a product of sizes has more than {MAX_TERMS} terms")
 
 
 def _build(document: dict[str, Any]) -> Graph:
@@ -64,6 +101,7 @@ def _build(document: dict[str, Any]) -> Graph:
 
     def value(reference: list[Any]) -> Value:
         position: int = reference[0]
+        expect(position >= 0, "a reference is damaged")
         return outputs[position][str(reference[1])]
 
     with trace.tracing():
@@ -72,6 +110,8 @@ def _build(document: dict[str, Any]) -> Graph:
             attrs = {name: _decode(attribute) for name, attribute in entry["attrs"].items()}
             with trace.originating_from(tuple(Origin(*origin) for origin in entry["origins"])):
                 outputs.append(OPS[entry["op"]].node(*inputs, **attrs).outputs)
+            for output in outputs[-1].values():
+                _check_type(output)
     return Graph(
         inputs=tuple(map(value, document["inputs"])),
         outputs=tuple(map(value, document["outputs"])),
@@ -103,21 +143,41 @@ def _encode(item: object) -> Any:
 
 
 def _sum(*summands: tuple[int, Atom]) -> dims.Dim:
+    for factor, *atoms in summands:
+        expect(type(factor) is int and all(isinstance(a, Atom) for a in atoms), "a sum is damaged")
     return dims.from_terms({tuple(sorted(atoms)): factor for factor, *atoms in summands})
+
+
+def _symbol(name: str, extent: dims.Dim | None) -> Symbol:
+    expect(isinstance(name, str) and isinstance(extent, int | Poly | None), "a symbol is damaged")
+    return Symbol(name, extent)
+
+
+def _call(function: str, a: dims.Dim, b: dims.Dim) -> Call:
+    are_sizes = isinstance(a, int | Poly) and isinstance(b, int | Poly)
+    expect(function in dims.FUNCTIONS and are_sizes, "a function of sizes is damaged")
+    return Call(function, a, b)
 
 
 _KINDS: dict[str, Any] = {
     "sum": _sum,
-    "symbol": Symbol,
-    "call": Call,
+    "symbol": _symbol,
+    "call": _call,
     "dtype": DType,
     "sliding": Sliding,
     "float": float,
 }
 
 
-def _decode(item: Any) -> Any:
+def _decode(item: Any, depth: int = 0) -> Any:
+    expect(depth <= MAX_DEPTH, f"an attribute is nested more than {MAX_DEPTH} deep")
     if isinstance(item, dict):
         [(kind, fields)] = item.items()
-        return _KINDS[kind](*map(_decode, fields))
-    return tuple(map(_decode, item)) if isinstance(item, list) else item
+        return _KINDS[kind](*_decode(fields, depth))
+    if isinstance(item, list):
+        items = tuple(_decode(element, depth + 1) for element in item)
+        _check_complexity(items)
+        return items
+    if isinstance(item, int) and item.bit_length() > 64:
+        raise InvalidGraph("an integer has more than 64 bits")
+    return item

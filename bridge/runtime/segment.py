@@ -129,20 +129,18 @@ class Segment:
     def _on_miss(self, arrays: Sequence[Array]) -> list[Array]:
         return self._runner(self, arrays) if self._runner else self.run_new_variant(arrays)
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
+        """The outputs, and the source of the variant that gave them."""
         for variant in list(self.variants):
             with contextlib.suppress(self._backend.native.KernelUnavailable):
                 if (outputs := variant.run(arrays)) is not None:
-                    return outputs
-        return self.run_new_variant(arrays)
-
-    def graph_for(self, arrays: Sequence[Array]) -> Graph:
-        """With exactly these sizes."""
-        return self._build_for([s.exactly(a) for s, a in zip(self._inputs, arrays, strict=False)])
+                    return outputs, variant.source
+        return self.run_new_variant(arrays), None if self.faulty else self.variants[0].source
 
     def run_new_variant(self, arrays: Sequence[Array]) -> list[Array]:
-        exact = self.graph_for(arrays)
-        widened = [spec.widened_to(a) for spec, a in zip(self._inputs, arrays, strict=False)]
+        pairs = list(zip(self._inputs, arrays, strict=False))
+        exact = self._build_for([spec.exactly(array) for spec, array in pairs])
+        widened = [spec.widened_to(array) for spec, array in pairs]
         skip: set[str | Origin] = set(self._skip)
         general = widened != list(self._inputs)
         while not self.faulty:

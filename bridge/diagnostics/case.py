@@ -1,0 +1,137 @@
+"""A graph with inputs and the results that they should give. docs/formats.md has its file."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.backend import OPTIONAL_PASSES, Backend
+from ..ir import DType, Graph, Value, dims, serial, sources, trace
+from ..ir.evaluate import Array, bind_sizes, evaluate
+from ..ir.weights import Contents, Weight
+from .agreement import mismatch
+
+FORMAT, VERSION = "paddle-bridge-case", 1
+MAX_ELEMENTS = 1 << 28  # in any one value
+JITTER = 1e-6
+
+
+class Case(NamedTuple):
+    graph: Graph
+    inputs: Sequence[Array]
+    expected: Sequence[Array]  # the outputs, then the updated inputs
+    weights: Sequence[int] = ()  # the inputs that the compiler is to see as constants
+
+    def engine_mismatch(self, backend: Backend, skip: Collection[str]) -> str | None:
+        frozen = {
+            self.graph.inputs[i]: Weight(f"w{i}", self.inputs[i]).as_value() for i in self.weights
+        }
+        graph, arrays = substituted(self.graph, frozen), copies(self.inputs)
+        if (outputs := backend.compile(graph, skip).run(arrays)) is None:
+            raise ValueError("the graph does not accept these inputs")
+        return mismatch(results_of(graph, outputs, arrays), self.expected)
+
+    def is_unstable(self) -> bool:
+        """Whether errors of the size of rounding in the inputs already change the results."""
+        rng = np.random.default_rng(0)
+        jittered = [
+            np.asarray(a * rng.normal(1, JITTER, a.shape), a.dtype) if a.dtype.kind == "f" else a
+            for a in self.inputs
+        ]
+        return bool(mismatch(defined_results(self.graph, jittered), self.expected))
+
+    def diagnose(self, backend: Backend, skip: Collection[str]) -> str | None:
+        """What is wrong and which stage is to blame, or None if the engine is right."""
+        if not (how := self.engine_mismatch(backend, skip)):
+            return None
+        if mismatch(defined_results(self.graph, self.inputs), self.expected):
+            return f"{how}. The translation is at fault: it gives a wrong result in NumPy too"
+        for name in OPTIONAL_PASSES:
+            if not self.engine_mismatch(backend, {*skip, name}):
+                return f"{how}. The pass {name} is at fault: FLAGS_bridge_deny={name} avoids it"
+        return f"{how}. A kernel is at fault: the graph is right in NumPy"
+
+    def dumps(self) -> str:
+        graph = json.loads(serial.dumps(self.graph))
+        document = {"format": FORMAT, "version": VERSION, "graph": graph, "weights": self.weights}
+        arrays = {"inputs": self.inputs, "expected": self.expected}
+        return json.dumps(document | {key: list(map(_encode, a)) for key, a in arrays.items()})
+
+    @staticmethod
+    def read(path: Path) -> Case:
+        """Raises ValueError if the file is damaged, too new or too large."""
+        with path.open("rb") as file:
+            document = serial.parse(file.read(serial.MAX_BYTES + 1), FORMAT, VERSION)
+        with serial.refusing_damage():
+            graph = serial.loads(json.dumps(document["graph"]))
+            inputs, expected = (list(map(_decode, document[k])) for k in ("inputs", "expected"))
+            sizes = bind_sizes(graph, inputs)
+            for value in (value for node in graph.nodes for value in node.outputs.values()):
+                elements = dims.estimate(dims.substitute(value.size, sizes))
+                trace.expect(elements <= MAX_ELEMENTS, f"{value.type} is too large to replay")
+            results = len(graph.outputs) + len(graph.updates)
+            trace.expect(len(expected) == results, "the expected results do not fit the graph")
+            weights = [range(len(inputs))[position] for position in document["weights"]]
+            return Case(graph, inputs, expected, weights)
+
+
+def _encode(array: Array) -> dict[str, Any]:
+    data = base64.b64encode(array.tobytes()).decode()
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
+
+
+def _decode(entry: dict[str, Any]) -> Array:
+    data = base64.b64decode(entry["data"], validate=True)
+    return np.frombuffer(data, DType(entry["dtype"]).numpy).reshape(entry["shape"])
+
+
+def copies(arrays: Sequence[Array]) -> list[Array]:
+    return [array.copy() for array in arrays]
+
+
+def results_of(graph: Graph, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    return [*outputs, *(inputs[position] for position in graph.updates)]
+
+
+def defined_results(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """According to NumPy."""
+    arrays = copies(inputs)
+    return results_of(graph, evaluate(graph, arrays), arrays)
+
+
+def substituted(graph: Graph, replacements: dict[Value, Value]) -> Graph:
+    """Its inputs stay, even those that nothing reads any more."""
+    new: dict[Value | None, Value] = {value: value for value in graph.inputs}
+    for node in graph.nodes:
+        if node.op is not sources.INPUT:
+            copy = node.with_inputs([new.get(value) for value in node.inputs])
+            new.update(zip(node.outputs.values(), copy.outputs.values(), strict=True))
+        new.update((v, replacements[v]) for v in node.outputs.values() if v in replacements)
+    return replace(
+        graph,
+        outputs=tuple(new[value] for value in graph.outputs),
+        updates={position: new[value] for position, value in graph.updates.items()},
+        checks=tuple(new[value] for value in graph.checks),
+    )
+
+
+def self_contained(graph: Graph, inputs: Sequence[Array], expected: Sequence[Array]) -> Case:
+    """A served model's weights become inputs, because a graph's file has no place for them."""
+    weights = {node.out: node.attrs["values"] for node in graph.nodes if _is_weight(node.attrs)}
+    added = {value: sources.placeholder("weight", *value.type) for value in weights}
+    arrays = [
+        *inputs,
+        *(np.reshape(c, list(map(dims.estimate, v.shape))) for v, c in weights.items()),
+    ]
+    whole = replace(substituted(graph, added), inputs=(*graph.inputs, *added.values()))
+    return Case(whole, arrays, expected, list(range(len(inputs), len(arrays))))
+
+
+def _is_weight(attrs: Any) -> bool:
+    return isinstance(attrs.get("values"), Contents)

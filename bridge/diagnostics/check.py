@@ -1,0 +1,137 @@
+"""`FLAGS_bridge_check`: compares each call of a segment with a reference, and finds the fault."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+from .. import flags
+from ..backends.backend import Backend
+from ..backends.devices import backend_for
+from ..errors import BridgeError, warn_once
+from ..ir import Graph, Node, Value, dims, serial, sources
+from ..ir.evaluate import Array
+from ..runtime.segment import Segment
+from ..runtime.threads import thread_count
+from .agreement import mismatch
+from .case import Case, copies, defined_results, results_of, self_contained, substituted
+
+MAX_DEPTH = 16  # of the smallest graph that shows a fault: more than any pattern or useful fusion
+
+
+class Reference(Protocol):
+    """Paddle's own ops. Results are a segment's outputs, and then its state."""
+
+    def results(self, inputs: Sequence[Array]) -> Sequence[Array | None]:
+        """None for one that cannot be compared."""
+
+    def each_op(self, inputs: Sequence[Array]) -> Iterator[tuple[str, Case]]:
+        """Each op alone, with the operands and results that it had in Paddle."""
+
+
+_watched: weakref.WeakSet[Segment] = weakref.WeakSet()
+_one_at_a_time = threading.RLock()
+
+
+def watch(segment: Segment, reference: Reference | None = None) -> None:
+    """Without a reference, the segment is compared with its own graph in NumPy."""
+    if segment not in _watched:
+        _watched.add(segment)
+        segment.divert(_Checker(reference))
+
+
+def replay(path: Path) -> str | None:
+    case = Case.read(path)
+    with serial.refusing_damage():
+        defined_results(case.graph, case.inputs)  # NumPy checks the indices that kernels trust
+    return case.diagnose(_backend(), flags.current().deny)
+
+
+def _backend() -> Backend:
+    return backend_for(flags.current(), thread_count(flags.current().threads))
+
+
+class _Checker:
+    def __init__(self, reference: Reference | None) -> None:
+        self._reference, self._narrowed_in_vain = reference, False
+
+    def __call__(self, segment: Segment, arrays: Sequence[Array]) -> list[Array]:
+        inputs = copies(arrays)
+        outputs, graph = segment.run(arrays)
+        if graph is None:  # it ran in NumPy, or was compiled after the flag was turned off
+            return outputs
+        with _one_at_a_time:
+            reference = self._reference
+            expected = reference.results(inputs) if reference else defined_results(graph, inputs)
+            how = mismatch(results_of(graph, outputs, arrays), expected)
+            if how and not self._narrowed_in_vain:
+                self._narrow(graph, inputs)
+                self._narrowed_in_vain = True
+                warn_once(
+                    f"a segment's {how}, but no op or pass goes wrong on equal operands. "
+                    "Rounding may have been amplified, as by a comparison or by Adam"
+                )
+        return outputs
+
+    def _narrow(self, graph: Graph, inputs: Sequence[Array]) -> None:
+        backend, skip = _backend(), flags.current().deny
+        for op, case in self._reference.each_op(inputs) if self._reference else ():
+            if case.engine_mismatch(backend, skip):
+                _fail(f"{op} disagrees with Paddle", case, backend)
+        for case in _faulty_excerpts(self_contained(graph, inputs, []), backend):
+            ops = dict.fromkeys(str(o) for node in case.graph.nodes for o in node.origins)
+            _fail(f"{', '.join(ops) or 'a copy'} went wrong", case, backend)
+
+
+def _faulty_excerpts(whole: Case, backend: Backend) -> Iterator[Case]:
+    """For each result of an op in turn, the smallest graph in which the engine gets it wrong."""
+    graph, skip = whole.graph, flags.current().deny
+    values = [v for n in graph.nodes if n.operands for v in n.outputs.values() if graph.uses[v]]
+    everything = Graph(graph.inputs, (*graph.inputs, *values), contents=graph.contents)
+    arrays = dict(zip(everything.outputs, defined_results(everything, whole.inputs), strict=True))
+    passed_on = {v for n in graph.nodes for v in n.operands if v.node.origins != n.origins}
+    for value in filter({*passed_on, *graph.results}.__contains__, values):
+        if _excerpt(whole, arrays, value, MAX_DEPTH).engine_mismatch(backend, skip):
+            cases = (_excerpt(whole, arrays, value, d) for d in range(1, MAX_DEPTH + 1))
+            case = next(case for case in cases if case.engine_mismatch(backend, skip))
+            if not case.is_unstable():
+                yield case
+
+
+def _excerpt(whole: Case, arrays: dict[Value, Array], value: Value, depth: int) -> Case:
+    """The last `depth` nodes on each path to `value`, fed with what NumPy computed before them."""
+    inside: set[Node] = set()
+    edge = [value]
+    for _ in range(depth):
+        inside |= (reached := {v.node for v in edge} - inside)
+        edge = [operand for node in reached for operand in node.operands]
+    read = {v: None for node in sorted(inside, key=lambda n: n.serial) for v in node.operands}
+    cut = [v for v in read if v in arrays and (v.node not in inside or not v.node.operands)]
+    inputs = whole.graph.inputs
+    contents = {inputs[position]: sizes for position, sizes in whole.graph.contents.items()}
+    giving_sizes = [v for v in inputs if v in contents or any(map(dims.symbols, v.shape))]
+    fed = {v: sources.placeholder("x", *v.type) for v in (*giving_sizes, *cut)}
+    graph = Graph(
+        inputs=tuple(fed.values()),
+        outputs=substituted(Graph((), (value,)), fed).outputs,
+        guards=whole.graph.guards,
+        contents={i: contents[v] for i, v in enumerate(fed) if v in contents},
+    )
+    weights = {inputs[position] for position in whole.weights}
+    positions = [i for i, v in enumerate(fed) if v in weights]
+    return Case(graph, [arrays[v] for v in fed], [arrays[value]], positions)
+
+
+def _fail(what: str, case: Case, backend: Backend) -> NoReturn:
+    path = Path(f"bridge-mismatch-{os.getpid()}.json").absolute()
+    try:
+        path.write_text(case.dumps(), encoding="utf-8")
+        sequel = f"To see it again: paddle-bridge replay {path}"
+    except OSError as error:
+        sequel = f"The case could not be saved: {error}"
+    problem = case.diagnose(backend, flags.current().deny)
+    raise BridgeError(f"FLAGS_bridge_check: {what}: {problem}. {sequel}")
