@@ -1,0 +1,92 @@
+"""Turns one GraphNet sample into a static-graph program and the arrays that it needs."""
+
+import math
+import runpy
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import paddle
+
+NOISE = np.random.default_rng(0).standard_normal(1_000_003, dtype="float32")
+
+
+def _described(file: Path) -> list[Any]:
+    return [each for each in runpy.run_path(str(file)).values() if isinstance(each, type)]
+
+
+def _array(meta: Any, rng: np.random.Generator) -> np.ndarray:
+    """The recorded data, or else a stretch of noise with the recorded statistics."""
+    if meta.data is not None:
+        return np.array(meta.data, meta.dtype).reshape(meta.shape)
+    low, high = getattr(meta, "min_val", 0), getattr(meta, "max_val", 1)
+    if np.dtype(meta.dtype).kind != "f":
+        return rng.integers(int(low), int(high) + 1, meta.shape).astype(meta.dtype)
+    mean, std = getattr(meta, "mean", (low + high) / 2), getattr(meta, "std", (high - low) / 4)
+    size = math.prod(meta.shape)
+    start = rng.integers(max(1, NOISE.size - size))
+    values = (NOISE[start : start + size] * std + mean).clip(low, high).astype(meta.dtype)
+    return np.resize(values, meta.shape)
+
+
+def _without_dropout() -> Any:
+    """The bridge draws other masks than Paddle does, so results could not be compared."""
+    dropout = paddle._C_ops.dropout
+    return mock.patch.object(
+        paddle._C_ops, "dropout", lambda x, seed, p, _, *rest: dropout(x, seed, p, True, *rest)
+    )
+
+
+def _is_differentiable(value: Any) -> bool:
+    return value.is_floating_point() and not value.stop_gradient
+
+
+class Sample:
+    def __init__(self, folder: Path, open_batch: bool, backward: bool) -> None:
+        self.inputs = _described(folder / "input_meta.py")
+        self.weights = _described(folder / "weight_meta.py")
+        self.program = paddle.static.Program()
+        layer = runpy.run_path(str(folder / "model.py"))["GraphModule"]()
+        with paddle.static.program_guard(self.program, paddle.static.Program()), _without_dropout():
+            values = {}
+            for meta in self.inputs:
+                shape = [-1, *meta.shape[1:]] if open_batch and meta.shape else meta.shape
+                values[meta.name] = paddle.static.data(meta.name, shape, meta.dtype)
+            for meta in self.weights:
+                values[meta.name] = paddle.static.create_parameter(
+                    meta.shape,
+                    meta.dtype,
+                    attr=paddle.ParamAttr(meta.name, paddle.nn.initializer.Constant()),
+                )
+            floats = [v for v in values.values() if v.dtype == paddle.float32]
+            for value in floats:
+                value.stop_gradient = not backward
+            results = paddle.utils.flatten(layer.forward(**values))
+            self.fetches = [v for v in results if isinstance(v, paddle.pir.Value)]
+            if ends := [v for v in self.fetches if backward and _is_differentiable(v)]:
+                loss = sum(end.sin().sum() for end in ends)
+                self.fetches += [g for g in paddle.static.gradients(loss, floats) if g is not None]
+
+    def elements(self) -> int:
+        """In all its tensors: a rough measure of the work."""
+        values = (v for op in self.program.global_block().ops for v in op.results())
+        dense = (v for v in values if v.initialized() and v.is_dense_tensor_type())
+        return sum(abs(math.prod(value.shape)) for value in dense)
+
+    def runner(self, jitter: float = 0) -> Any:
+        """A function that runs the program. `jitter` disturbs each float by that share of it."""
+        rng, scope = np.random.default_rng(0), paddle.static.Scope()
+        feed = {meta.name: _array(meta, rng) for meta in self.inputs + self.weights}
+        for array in feed.values():
+            if jitter and array.dtype.kind == "f":
+                array *= 1 + jitter * np.resize(NOISE, array.shape)
+        for meta in self.weights:
+            scope.var(meta.name).get_tensor().set(feed.pop(meta.name), paddle.CPUPlace())
+        executor = paddle.static.Executor(paddle.CPUPlace())
+
+        def run() -> list[np.ndarray]:
+            paddle.seed(0)
+            return executor.run(self.program, feed, self.fetches, scope=scope)
+
+        return run
