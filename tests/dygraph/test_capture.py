@@ -1,9 +1,11 @@
 """What is captured, and that a capture never outlives what it assumed."""
 
 import gc
+import resource
 import traceback
 import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -315,6 +317,19 @@ def test_a_capture_dies_with_its_layer():
         del model
         gc.collect(), gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_memory_levels_off_under_varying_sizes():
+    def resident_mb():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
+
+    model, rng, levels = mlp(), np.random.default_rng(0), []
+    with bridged(cache_mb=8):
+        for _ in range(4):
+            for batch, length in rng.integers(2, 24, (100, 2)):
+                model(paddle.ones([batch, length, 256])).sum().backward()
+            levels.append(resident_mb())
+    assert levels[-1] - levels[1] < 16, levels  # the last 200 steps save 30 MB of activations
 
 
 @pytest.mark.parametrize("workers", [0, 2])

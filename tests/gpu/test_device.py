@@ -204,3 +204,39 @@ def test_no_driver_is_named(extension):
     if host_gpu.STUB_DRIVER.exists():
         stub = f"ctypes.CDLL({str(host_gpu.STUB_DRIVER)!r})"
         assert "no NVIDIA driver is installed" in error_of_opening(stub)
+
+
+def test_a_predictor_uploads_its_weights_once(gpu, cudnn, tmp_path):
+    model, x = models.small_convnet(), models.batch(2, 3, 8, 8)["x"]
+    model.eval()
+    expected, stem = model(paddle.to_tensor(x)).numpy(), tmp_path / "model"
+    paddle.jit.save(model, str(stem), [paddle.static.InputSpec([-1, 3, 8, 8])])
+    with bridged(device="gpu") as activity:
+        config = paddle.inference.Config(f"{stem}.json", f"{stem}.pdiparams")
+        predictor = paddle.inference.create_predictor(config)
+        for _ in range(2):
+            before = gpu.bytes_uploaded
+            predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(x)
+            predictor.run()
+            output = predictor.get_output_handle(predictor.get_output_names()[0])
+            assert_close(output.copy_to_cpu(), expected)
+    assert gpu.bytes_uploaded - before == x.nbytes
+    assert "cudnn.conv" in activity.kernels
+
+
+def test_to_static_runs_on_the_gpu_or_says_why_not(gpu):
+    x = paddle.ones([4, 8])
+
+    def gradient(static=True):
+        paddle.seed(0)
+        layer = paddle.nn.Linear(8, 8)
+        call = paddle.jit.to_static(layer, full_graph=True) if static else layer
+        call(x).tanh().sum().backward()
+        return layer.weight.grad.numpy()
+
+    with bridged(device="gpu") as activity:
+        actual = gradient()
+    assert_close(actual, gradient(static=False))
+    assert "cublas.matmul" in activity.kernels
+    with paddle_bridge.enable(device="gpu:3"), pytest.raises(Exception, match="no GPU 3"):
+        gradient()

@@ -103,6 +103,9 @@ class Handle:
         handles, target = _state(self)
         return handles.wrap(target[unwrap(key)])
 
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise Refusal("it assigns to an item of a tensor or an object")
+
     def __iter__(self) -> Iterator[Any]:
         handles, target = _state(self)
         if type(target) is Value:
