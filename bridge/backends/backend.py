@@ -19,11 +19,13 @@ from ..passes.cross_entropy import fuse_cross_entropy
 from ..passes.decompose import decompose
 from ..passes.epilogues import EPILOGUES
 from ..passes.layers import LAYERS, MATCHED_OPS
+from ..passes.precision import narrow_products
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
 from .library import Call, Library
 from .lowering import lower
 from .plan import Plan, make_plan
+from .recomputation import recompute
 from .schedule import schedule
 
 # Passes that only make a graph faster or more exact, by the names under which they can be skipped.
@@ -34,6 +36,7 @@ OPTIONAL_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "layers": LAYERS,
     "epilogues": EPILOGUES,
 }
+RECOMPUTATION = "recomputation"  # skipped by name too, but it needs the backend's library
 
 
 Kernels: TypeAlias = Sequence[tuple[str, Sequence[Origin]]]  # for each step
@@ -56,6 +59,7 @@ class Backend(abc.ABC):
     native: ModuleType  # the extension that holds the executor and this device's kernels
     device: Any
     library: Library
+    bfloat16 = False  # whether products are to run in it
 
     @abc.abstractmethod
     def compile_loop(self, kernel: LoopKernel) -> Call: ...
@@ -77,13 +81,18 @@ class Backend(abc.ABC):
                 graph = run(name, graph)
         graph = run("simplify", decompose(graph, keep=has_kernel))
         graph = decompose(run("epilogues", graph), keep=has_kernel)
+        if self.bfloat16:
+            graph = narrow_products(graph, has_kernel)
+            graph = run("constants", graph) if has_weights(graph) else graph
         verify(graph)
         return graph
 
     def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
         source = graph if flags.current().check else None
         graph = self.optimize(graph, skip)
-        lowered = lower(graph, Library(self.library, BUILTIN))
+        library = Library(self.library, BUILTIN)
+        graph = graph if RECOMPUTATION in skip else recompute(graph, library)
+        lowered = lower(graph, library)
         ordered = schedule(lowered)
         calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
         kernels = [(c.kernel, sorted(c.origins, key=lambda o: o.position)) for c in calls]

@@ -1,24 +1,29 @@
-"""The CPU backend: oneDNN for products and convolutions, LLVM for the rest."""
+"""The CPU backend: oneDNN and own kernels for products and convolutions, LLVM for the rest."""
 
 from .. import native
 from ..codegen.kernel import LoopKernel
 from ..codegen.llvm.jit import Target, jit_for
 from ..codegen.llvm.nest import render
 from ..codegen.memory import Strided
+from ..errors import warn_once
 from .backend import Backend
 from .depthwise import DEPTHWISE
 from .library import Call, Library
 from .onednn import ONEDNN
 from .tiles import TILES
+from .winograd import WINOGRAD
 
 
 class CpuBackend(Backend):
-    library = Library(DEPTHWISE, TILES, ONEDNN)
+    library = Library(DEPTHWISE, WINOGRAD, TILES, ONEDNN)
 
-    def __init__(self, threads: int, target: Target | None = None) -> None:
+    def __init__(self, threads: int, target: Target | None = None, precision: str = "fp32") -> None:
         self.native = native.load_executor()
         self.device = self.native.CpuDevice(threads)
         self.jit = jit_for(target or Target.host())
+        self.bfloat16 = precision == "bf16" and self.native.has_bfloat16()
+        if precision == "bf16" and not self.bfloat16:
+            warn_once("this CPU has no bf16 instructions, so arithmetic stays in fp32")
 
     def shrink(self) -> None:
         self.device.shrink()

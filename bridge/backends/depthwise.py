@@ -1,21 +1,40 @@
-"""The CPU's own kernel for depthwise convolution (csrc/cpu/depthwise.cc)."""
+"""The CPU's own kernels for depthwise convolution (csrc/cpu/depthwise*.cc)."""
 
-from ..ir import DType, Node, Value, fused
+import os  # TUNE
+
+from ..ir import Node, Value, fused
+from ..ir.fused.layers import conv_layer
+from ..ir.weights import is_constant
 from .library import Library, Operand, Request, channels_last, dense
+from .onednn.support import is_float32
+from .tiles import pixels, with_epilogue
 
 DEPTHWISE = Library()
 MIN_CHANNELS = 16  # one vector
 
 
-def _image(value: Value) -> Operand:
-    return Operand(value, channels_last, lambda place: place.is_dense(channels_last(value.rank)))
+def _is_depthwise(node: Node, x: Value, y: Value) -> bool:
+    groups: int = node.attrs["groups"]
+    one_for_one = x.rank == 4 and x.shape[1] == y.shape[1] == groups
+    return one_for_one and groups >= MIN_CHANNELS and is_float32(node)
+
+
+@DEPTHWISE.supports(conv_layer)
+def layer(node: Node) -> Request | None:
+    x, weight, *_ = node.operands
+    if not (_is_depthwise(node, x, node.out) and is_constant(weight)):
+        return None
+    if os.environ.get("DNNL"):
+        return None  # TUNE
+    geometry = {**node.attrs["sliding"]._asdict(), "window": weight.shape[2:]}
+    return with_epilogue("depthwise", node, pixels(x), Operand(weight), geometry)
 
 
 @DEPTHWISE.supports(fused.conv_weight_grad)
 def weight_grad(node: Node) -> Request | None:
-    (x, dy), groups = node.operands, node.attrs["groups"]
-    depthwise = x.rank == 4 and x.shape[1] == dy.shape[1] == groups
-    if not depthwise or groups < MIN_CHANNELS or x.dtype is not DType.float32:
+    x, dy = node.operands
+    if not _is_depthwise(node, x, dy):
         return None
-    inputs, sliding = {"x": _image(x), "dy": _image(dy)}, node.attrs["sliding"]._asdict()
+    inputs = {"x": dense(x, channels_last), "dy": dense(dy, channels_last)}
+    sliding = node.attrs["sliding"]._asdict()
     return Request("depthwise_weight_grad", inputs, {"out": dense(node.out)}, sliding)

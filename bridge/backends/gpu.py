@@ -41,7 +41,8 @@ class GpuBackend(Backend):
         """`threads` are for compiling."""
         self.native, self.device = _open(ordinal)
         self.jit, self._threads = jit_for(self.native, self.device), threads
-        self.library = library_for(tf32=precision == "tf32")
+        self.library = library_for(tf32=precision != "fp32")
+        self.bfloat16 = precision == "bf16"
 
     def load(self, plan: Plan, kernels: Kernels) -> Compiled:
         self.jit.load(sources_of(plan), self._threads)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from .. import ir
 from ..codegen.memory import Strided
 from ..ir import DType, Graph, Node, Value, dims, primitives, sources, views
-from .backend import Backend
+from . import recomputation
+from .backend import RECOMPUTATION, Backend
 from .builtin import BUILTIN
 from .library import Library
 from .lowering import lower
@@ -40,7 +41,9 @@ def split(
     joint = backend.optimize(joint, skip)
     arguments = joint.inputs[: len(joint.inputs) - seeds]
     forward = replace(joint, inputs=arguments, outputs=joint.outputs[:results])
-    places = lower(joint, Library(BUILTIN, backend.library)).places
+    library = Library(BUILTIN, backend.library)
+    repeated = set() if RECOMPUTATION in skip else recomputation.choose(joint, library).values
+    places = {v: at for v, at in lower(joint, library).places.items() if v not in repeated}
     with ir.tracing():
         cut = _Cut(forward, places, {arguments[i] for i in lasting})
         gradients = cut.rebuild(joint, joint.outputs[results:])

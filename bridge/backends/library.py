@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ..codegen.memory import Buffer, Strided
-from ..ir import Node, Origin, Shape, Value
+from ..ir import Graph, Node, Origin, Shape, Value
 from ..ir.graph import Op
 
 Order: TypeAlias = Callable[[int], Sequence[int]]  # from a rank, its axes from the outermost
@@ -80,6 +80,9 @@ class Library:
         ):
             return None
         return request
+
+    def requests(self, graph: Graph) -> dict[Node, Request]:
+        return {node: request for node in graph.nodes if (request := self.request(node))}
 
 
 @dataclass(frozen=True, eq=False)

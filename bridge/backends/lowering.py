@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,10 +35,18 @@ def lower(graph: Graph, library: Library) -> Lowered:
     return _Lowering(graph, library).run()
 
 
+def stored_values(
+    graph: Graph, requests: Mapping[Node, Request], results: Iterable[Value]
+) -> set[Value]:
+    tables = [node.operands[0] for node in graph.nodes if node.op is primitives.GATHER]
+    called = [x.value for request in requests.values() for x in request.inputs.values() if x]
+    return values_to_store(graph, [*results, *tables, *called])
+
+
 class _Lowering:
     def __init__(self, graph: Graph, library: Library) -> None:
         self.graph = graph
-        self.requests = {n: request for n in graph.nodes if (request := library.request(n))}
+        self.requests = library.requests(graph)
         self.operands = {
             x.value: x for r in self.requests.values() for x in r.operands if x.order is not None
         }
@@ -58,9 +66,7 @@ class _Lowering:
         results = outputs | {buffer: graph.updates[i] for buffer, i in updates.items()}
         copies = {b: value for b, value in results.items() if not self._compute_into(b, value)}
 
-        tables = [node.operands[0] for node in graph.nodes if node.op is primitives.GATHER]
-        called = [x.value for r in self.requests.values() for x in r.inputs.values() if x]
-        stored = values_to_store(graph, [*self.destinations, *tables, *called])
+        stored = stored_values(graph, self.requests, self.destinations)
         for node in graph.nodes:
             self._lower(node, stored)
         for buffer, value in copies.items():

@@ -1,9 +1,10 @@
 """The CPU's own kernels for inference (csrc/cpu/tile.h). A new size costs them nothing."""
 
-from collections.abc import Sequence
+import os  # TUNE
+from collections.abc import Mapping, Sequence
 
 from ..codegen.memory import Strided
-from ..ir import Node, Sliding, Value, dims
+from ..ir import Node, Shape, Sliding, Value, dims
 from ..ir.fused.layers import attention, conv_layer, linear_layer
 from ..ir.weights import is_constant
 from .library import Library, Operand, Request, channels_last, dense, row_major
@@ -11,9 +12,8 @@ from .onednn.support import is_float32
 
 TILES = Library()
 
-PANEL = 16
 MAX_WINDOW = 64  # one bit for each entry
-_ACTIVATIONS = ("", "relu", "hardswish", "swish")
+MANY_CHANNELS = 8  # fewer may lie apart
 _POINTWISE = Sliding((1, 1), (1, 1), (0, 0), (0, 0))
 
 
@@ -25,39 +25,43 @@ def _is_contiguous(place: Strided, axis: int) -> bool:
     return place.strides[axis] == 1 or place.shape[axis] == 1
 
 
-def _suits_winograd(weight: Value, sliding: Sliding) -> bool:
-    """With few channels the transforms cost more than they save, and with many the weights do."""
-    outputs, inputs, *window = map(dims.estimate, weight.shape)
-    dense_3x3 = window == [3, 3] and sliding.strides == sliding.dilations == (1, 1)
-    return dense_3x3 and inputs % PANEL == 0 and inputs >= 32 and 16 <= outputs <= 256**2 // inputs
+def pixels(value: Value) -> Operand:
+    """Images whose channels are contiguous, or a matrix whose rows are."""
+    return Operand(value, channels_last, lambda place: _is_contiguous(place, 1))
+
+
+def with_epilogue(
+    kernel: str, node: Node, x: Operand, weight: Operand, geometry: Mapping[str, Shape], **more: int
+) -> Request:
+    """For a kernel that ends in csrc/cpu/epilogue.h."""
+    bias, residual = (*node.inputs[2:], None, None)[:2]
+    inputs = {
+        "x": x,
+        "weight": weight,
+        "bias": bias and dense(bias),
+        "residual": residual and dense(residual, channels_last),
+    }
+    neutral: dict[str, str | float] = {"activation": "", "gain": 1.0, "shift": 0.0}
+    settings = {name: node.attrs.get(name, otherwise) for name, otherwise in neutral.items()}
+    outputs = {"out": dense(node.out, channels_last)}
+    return Request(kernel, inputs, outputs, geometry, {**settings, **more})
 
 
 @TILES.supports(conv_layer, linear_layer)
 def layer(node: Node) -> Request | None:
-    """A layer of fixed sizes is left to oneDNN, which prepares once, unless Winograd suits it."""
-    x, weight, bias, residual = node.inputs
-    assert x and weight
-    window, groups = weight.shape[2:] or (1, 1), node.attrs.get("groups", 1)
-    channels = dims.estimate(node.out.shape[1])
-    sliding = node.attrs.get("sliding", _POINTWISE)
-    kernel = "winograd" if groups == 1 and _suits_winograd(weight, sliding) else "layer"
+    x, weight, *_ = node.operands
+    window, channels = weight.shape[2:] or (1, 1), x.shape[1]
     if (
-        (isinstance(x.size, int) and kernel == "layer")
-        or not (is_float32(node) and is_constant(weight) and len(window) == 2)
+        not (is_float32(node) and is_constant(weight) and len(window) == 2)
         or dims.estimate(dims.product(window)) > MAX_WINDOW
-        or node.attrs["activation"] not in _ACTIVATIONS
-        or not (groups == 1 or (groups == channels == x.shape[1] and channels % PANEL == 0))
+        or node.attrs.get("groups", 1) > 1
+        or os.environ.get("DNNL")  # TUNE
     ):
         return None
-    inputs = {
-        "x": Operand(x, channels_last, lambda place: _is_contiguous(place, 1)),
-        "weight": Operand(weight),
-        "bias": bias and dense(bias),
-        "residual": residual and dense(residual, channels_last),
-    }
-    geometry = {**sliding._asdict(), "window": window, "groups": (groups,)}
-    settings = {name: node.attrs[name] for name in ("activation", "gain", "shift")}
-    return Request(kernel, inputs, {"out": dense(node.out, channels_last)}, geometry, settings)
+    few_channels = isinstance(channels, int) and channels < MANY_CHANNELS
+    geometry = {**node.attrs.get("sliding", _POINTWISE)._asdict(), "window": window}
+    source = _anywhere(x) if few_channels else pixels(x)
+    return with_epilogue("layer", node, source, Operand(weight), geometry)
 
 
 def _heads_side_by_side(rank: int) -> Sequence[int]:

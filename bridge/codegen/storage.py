@@ -32,7 +32,7 @@ def values_to_store(graph: Graph, in_memory: Collection[Value]) -> set[Value]:
             continue
         [x] = node.operands
         readers[x] += readers[node.out]
-        repeats[x] = max(repeats[x], repeats[node.out] * _size(node.out) / _size(x))
+        repeats[x] = max(repeats[x], repeats[node.out] * elements_in(node.out) / elements_in(x))
         if node.out in required and not node.attrs.get("where"):
             required.add(x)  # and the view becomes strides
 
@@ -64,9 +64,9 @@ def _pays(value: Value, cost: Cost, readers: int, repeats: float) -> bool:
         return False
     if repeats >= 2:
         return True
-    streams = sum(2 * _size(read) >= _size(value) for read in cost.reads)
+    streams = sum(2 * elements_in(read) >= elements_in(value) for read in cost.reads)
     return readers > 1 and (cost.ops > MAX_RECOMPUTED_OPS or streams > 1)
 
 
-def _size(value: Value) -> int:
+def elements_in(value: Value) -> int:
     return max(1, dims.estimate(value.size))

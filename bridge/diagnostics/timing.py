@@ -82,14 +82,16 @@ def _products(kernel: str, shapes: dict[str, list[int]], dims: dict[str, list[in
     match kernel, shapes:
         case "matmul", {"a": a, "out": out}:
             return math.prod(out) * a[-1]
-        case "conv", {"out": image, "weight": weight}:
+        case "conv" | "depthwise", {"out": image, "weight": weight}:
             pass
         case "conv_input_grad", {"dy": image, "weight": weight}:
             pass
-        case "conv_weight_grad" | "depthwise_weight_grad", {"dy": image, "out": weight}:
+        case _, {"dy": image, "out": weight} if kernel.endswith("weight_grad"):
             pass
         case "layer", {"x": x, "out": out}:
-            return math.prod(out) * math.prod(dims["window"]) * x[1] // dims["groups"][0]
+            return math.prod(out) * math.prod(dims["window"]) * x[1]
+        case "winograd", {"x": x, "out": out}:
+            return math.prod(out) * 9 * x[1]
         case "attention", {"query": query, "values": values, "out": out}:
             return (math.prod(query) + math.prod(out)) * values[-2]
         case _:

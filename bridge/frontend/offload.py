@@ -53,12 +53,13 @@ def offload(
     entry_point: str,
     threads: int | None = None,
     veto: Veto = lambda declined: None,
+    settings: flags.Settings | None = None,
 ) -> list[Segment]:
     """The segments must be kept alive for as long as the rewritten program may run.
 
     `veto` sees the ops that were declined, and may give a reason to leave all the rest as well.
     """
-    started, settings = time.perf_counter(), flags.current()
+    started, settings = time.perf_counter(), settings or flags.current()
     summary = ProgramRecord(
         entry_point, thread_count(settings.threads or threads or users_thread_count())
     )

@@ -10,10 +10,9 @@ import paddle
 from paddle import pir
 from paddle.base import core
 
-from ..ir import DType
 from ..runtime.segment import InputSpec, Segment
 from . import engine_op
-from .records import NO_INPUT, Cluster, OpRecord, Role, Slot, Variable, spec_of
+from .records import NO_INPUT, PADDLE_TYPES, Cluster, OpRecord, Role, Slot, Variable, spec_of
 
 _CONSTANTS = {"pd_op.full", "pd_op.full_int_array"}
 _CONTROL_FLOW = {"pd_op.if", "pd_op.while"}
@@ -54,7 +53,7 @@ def _nested_ops(op: Any) -> Iterator[Any]:
 def _plain(attribute: Any) -> Any:
     if isinstance(attribute, core.DataType):
         name = attribute.name.lower()
-        return DType.__members__.get(name, None if name == "undefined" else name)
+        return PADDLE_TYPES.get(name, None if name == "undefined" else name)
     return tuple(attribute) if isinstance(attribute, list) else attribute
 
 

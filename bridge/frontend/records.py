@@ -11,6 +11,9 @@ from ..ir import DType, Origin
 from ..ops.registry import Translator
 from ..runtime.segment import InputSpec, Segment
 
+# The engine keeps these two for its own use. To Paddle, "uint16" means bfloat16.
+PADDLE_TYPES = {dtype.name: dtype for dtype in DType if dtype not in (DType.uint16, DType.uint32)}
+
 
 @dataclass(eq=False)
 class Variable:
@@ -92,6 +95,6 @@ class Block(Protocol):
 
 
 def spec_of(dtype: str, shape: Sequence[int]) -> InputSpec | str:
-    if dtype not in DType.__members__ or dtype == "uint32":
+    if dtype not in PADDLE_TYPES:
         return f"a {dtype} tensor"
     return InputSpec(DType(dtype), tuple(None if size < 0 else size for size in shape))

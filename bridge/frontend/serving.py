@@ -95,19 +95,19 @@ class ServedModel:
             return create(config)
 
 
-def serve(config: Any, threads: int) -> ServedModel | None:
+def serve(config: Any, settings: flags.Settings, threads: int) -> ServedModel | None:
     """None if Paddle is to have the model. The report then says why. Raises BadModel."""
     started = time.perf_counter()
     model = SavedModel(config)
     if not model.parameters:
         raise NotImplementedError("it has no parameters")
     weights = {name: Weight(name, parameter.array) for name, parameter in model.parameters.items()}
-    entry = model_cache.Entry(model.program_bytes, weights)
+    entry = model_cache.Entry(model.program_bytes, weights, settings)
     with _compiling:
         if rewritten := entry.read():
-            segments = _restore(rewritten, threads, started)
+            segments = _restore(rewritten, settings, threads, started)
         else:
-            rewritten, segments = _compile(model, weights, threads)
+            rewritten, segments = _compile(model, weights, settings, threads)
             entry.write(rewritten)
     if not segments:
         if model.is_json and config.model_from_memory():  # which Paddle cannot load itself
@@ -120,13 +120,13 @@ def serve(config: Any, threads: int) -> ServedModel | None:
 
 
 def _compile(
-    model: SavedModel, weights: Mapping[str, Weight], threads: int
+    model: SavedModel, weights: Mapping[str, Weight], settings: flags.Settings, threads: int
 ) -> tuple[_Rewritten, list[Segment]]:
     from .model_block import ModelBlock  # a cached model starts sooner without the translators
     from .offload import offload
 
     block = ModelBlock(model.program, weights)
-    segments = offload(block, ENTRY_POINT, threads=threads, veto=_reason_to_hand_back)
+    segments = offload(block, ENTRY_POINT, threads, _reason_to_hand_back, settings)
     summary = next(record for record in reversed(PROGRAMS) if record.entry_point == ENTRY_POINT)
     if not segments:
         return _Rewritten(b"", [], [], summary.fallbacks), []
@@ -143,8 +143,10 @@ def _compile(
     return _Rewritten(program, parameters, parts, summary.fallbacks, summary.parts), segments
 
 
-def _restore(rewritten: _Rewritten, threads: int, started: float) -> list[Segment]:
-    backend = backend_for(flags.current(), threads)
+def _restore(
+    rewritten: _Rewritten, settings: flags.Settings, threads: int, started: float
+) -> list[Segment]:
+    backend = backend_for(settings, threads)
     summary = ProgramRecord(ENTRY_POINT, threads, fallbacks=list(rewritten.fallbacks))
     summary.parts = list(rewritten.outline)
     segments = []

@@ -13,6 +13,7 @@ class DType(enum.Enum):
     bool = "bool"
     int8 = "int8"
     uint8 = "uint8"
+    uint16 = "uint16"
     int32 = "int32"
     uint32 = "uint32"
     int64 = "int64"

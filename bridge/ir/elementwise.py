@@ -103,6 +103,13 @@ def CAST(x: Type, *, dtype: DType) -> Type:
     return Type(dtype, x.shape)
 
 
+@Elementwise
+def BITCAST(x: Type, *, dtype: DType) -> Type:
+    pair = {x.dtype, dtype}
+    expect(pair == {DType.float32, DType.uint32}, f"cannot read the bits of {x} as {dtype}")
+    return Type(dtype, x.shape)
+
+
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     """At least one of the alternatives must be a value, to give the type."""
     yes, no, condition = _conform((if_true, if_false), condition)

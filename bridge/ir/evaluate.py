@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from . import dims
+from . import bfloat16, dims
 from .dims import Dim, Shape, Symbol
 from .elementwise import Arithmetic
 from .fused_op import FusedOp
@@ -165,6 +165,12 @@ def _argsort(out: _Sized, x: Array, *, descending: bool, **_: Any) -> Any:
     return order[..., : out.shape[-1]]
 
 
+def _matmul(out: _Sized, a: Array, b: Array) -> Any:
+    if a.dtype == bfloat16.BITS.numpy:
+        a, b = ((x.astype(np.uint32) << 16).view(np.float32) for x in (a, b))
+    return a @ b
+
+
 def _check(out: _Sized, failed: Array, culprit: Array, *, message: str) -> Array:
     if failed:
         raise ValueError(f"{message}, but got {culprit}")
@@ -179,6 +185,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     ),
     "select": lambda out, *operands: np.where(*operands),
     "cast": lambda out, x, **_: x,
+    "bitcast": lambda out, x, dtype: x.view(dtype.numpy),
     "reshape": lambda out, x, **_: x.reshape(out.shape),
     "transpose": lambda out, x, permutation: x.transpose(permutation),
     "broadcast": lambda out, x, **_: np.broadcast_to(x, out.shape),
@@ -189,5 +196,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "scatter_rows": _scatter_rows,
     "argsort": _argsort,
     "check": _check,
-    "matmul": lambda out, a, b: a @ b,  # its decomposition would fill the memory
+    "matmul": _matmul,  # its decomposition would fill the memory
 }

@@ -117,7 +117,7 @@ def _build(document: dict[str, Any]) -> Graph:
         outputs=tuple(map(value, document["outputs"])),
         updates={i: value(reference) for i, reference in document["updates"]},
         checks=tuple(map(value, document["checks"])),
-        guards=_decode(document["guards"]),
+        guards=tuple(map(_decode, document["guards"])),
         contents=dict(_decode(document["contents"])),
     )
 

@@ -25,9 +25,11 @@ _HARMLESS_SETTINGS = ("enabled", "eager", "threads", "cache_mb", "deny", "strict
 
 
 class Entry:
-    def __init__(self, program: bytes, weights: Mapping[str, Weight]) -> None:
+    def __init__(
+        self, program: bytes, weights: Mapping[str, Weight], settings: flags.Settings
+    ) -> None:
         self._weights = weights
-        self._key = _key(program, weights, flags.current())
+        self._key = _key(program, weights, settings)
 
     def read(self) -> Any:
         """None if there is no such entry. A pickle is as safe here as the code beside it."""
@@ -67,7 +69,7 @@ class _Reader(pickle.Unpickler):
 
 
 def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings) -> str | None:
-    """None under any other device or diagnostic setting: those need the compiler to run."""
+    """None under any other device, precision or diagnostic setting: those need the compiler."""
     harmless = {name: getattr(settings, name) for name in _HARMLESS_SETTINGS}
     if settings != flags.Settings(**harmless) or str(settings.report).lower().endswith(".html"):
         return None

@@ -10,12 +10,13 @@
 
 namespace bridge {
 
-enum class DType { kBool, kInt8, kUInt8, kInt32, kUInt32, kInt64, kFloat32, kFloat64 };
+// To a library kernel, kUInt16 is bfloat16.
+enum class DType { kBool, kInt8, kUInt8, kUInt16, kInt32, kUInt32, kInt64, kFloat32, kFloat64 };
 
 using Dims = std::vector<int64_t>;
 
 constexpr size_t size_of(DType dtype) {
-  constexpr size_t kSizes[] = {1, 1, 1, 4, 4, 8, 4, 8};
+  constexpr size_t kSizes[] = {1, 1, 1, 2, 4, 4, 8, 4, 8};
   return kSizes[static_cast<int>(dtype)];
 }
 

@@ -1,6 +1,7 @@
 // softmax(scale * query @ keys + mask) @ values, a few queries at a time: no matrix of scores
 // exists.
 #include <limits>
+#include <utility>
 
 #include "core/kernel.h"
 #include "cpu/parallel.h"
@@ -12,7 +13,7 @@ namespace {
 constexpr int64_t kQueriesInTask = 4 * kRows;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-constexpr int64_t padded(int64_t columns) { return ceil_div(columns, kPanel) * kPanel; }
+constexpr int64_t padded(int64_t columns) { return round_up(columns, kPanel); }
 
 // One head's part of a `[batch, head, row, column]` operand.
 struct Matrix {
@@ -24,12 +25,18 @@ struct Matrix {
         down(layout.strides[2]),
         across(layout.strides[3]) {}
 
-  void pack(float* panels) const {
+  BRIDGE_INLINE void pack(float* __restrict panels) const {
     for (int64_t first = 0; first < columns; first += kPanel) {
       const int64_t count = std::min(kPanel, columns - first);
       for (int64_t row = 0; row < rows; ++row, panels += kPanel) {
-        for (int64_t j = 0; j < count; ++j) panels[j] = data[row * down + (first + j) * across];
-        if (count < kPanel) std::fill(panels + count, panels + kPanel, 0.f);
+        const float* from = data + row * down + first * across;
+        if (count < kPanel) {
+          for (int j = 0; j < kPanel; ++j) panels[j] = j < count ? from[j * across] : 0;
+        } else if (across == 1) {
+          std::memcpy(panels, from, kPanel * sizeof(float));
+        } else {
+          BRIDGE_UNROLL for (int j = 0; j < kPanel; ++j) panels[j] = from[j * across];
+        }
       }
     }
   }
@@ -43,10 +50,11 @@ template <int kLanes>
 BRIDGE_INLINE inline void multiply(const float* const* rows, const float* panels, int64_t terms,
                                    int64_t columns, const float* factors, int64_t height,
                                    float* out, int64_t stride) {
-  for (int64_t first = 0; first < columns; first += Simd<kLanes>::kVectors * kLanes) {
+  for (int64_t first = 0; first < columns; first += kVectors<kLanes> * kLanes) {
     with_width<kLanes>(columns - first, [&](auto width) BRIDGE_INLINE {
       Tile<kLanes, kRows, width> tile;
-      tile.add_products(rows, panels, terms * kPanel, first, terms);
+      tile.add_products([&](int i, int64_t k) { return rows[i][k]; },
+                        {panels, terms * kPanel, first}, terms);
       tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
         if (i < height)
           tile.store(out + i * stride + first + j, y * factors[i], columns - first - j);
@@ -64,15 +72,14 @@ BRIDGE_INLINE inline float exponentiate(float* row, int64_t length) {
     const auto x = S::load(row + j);
     largest = x > largest ? x : largest;
   }
-  float peak = -kInfinity, sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, largest[lane]);
+  const float peak =
+      S::across_lanes(largest, [](auto& a, const auto& b) BRIDGE_INLINE { a = b > a ? b : a; });
   for (int64_t j = 0; j < length; j += kLanes) {
     const auto weights = S::exp(S::load(row + j) - peak);
     S::store(row + j, weights);
     sums += weights;
   }
-  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-  return sum;
+  return S::across_lanes(sums, [](auto& a, const auto& b) BRIDGE_INLINE { a += b; });
 }
 
 struct Queries {
@@ -129,19 +136,23 @@ class Attention : public Kernel {
 
   void run(void* const* operands, std::byte* scratch) override {
     const int64_t heads = out_.shape[1], queries = out_.shape[2];
-    const int64_t parts = ceil_div(queries, kQueriesInTask), tasks = out_.shape[0] * heads * parts;
-    parallel_for(tasks, product(out_.shape) * length_, [&](int64_t begin, int64_t end) {
-      float* keys = reinterpret_cast<float*>(scratch) + omp_get_thread_num() * thread_floats_;
+    const int64_t parts = ceil_div(queries, kQueriesInTask);
+    share_tasks(out_.shape[0] * heads * parts, product(out_.shape) * length_, [&](Tasks& tasks) {
+      float* keys = reinterpret_cast<float*>(scratch) + tasks.thread() * thread_floats_;
       float *values = keys + key_floats_, *scores = values + value_floats_;
-      for (int64_t task = begin; task < end; ++task) {
+      for (int64_t task, packed = -1; tasks.take(task);) {
         const int64_t top = task % parts * kQueriesInTask;
         const auto of = [&](const Layout& operand) {
           return Matrix(operand, operands, task / parts / heads, task / parts % heads);
         };
-        if (task == begin || top == 0) of(keys_).pack(keys), of(values_).pack(values);
+        const bool is_new_head = std::exchange(packed, task / parts) != task / parts;
         const auto mask = mask_ ? std::optional(of(*mask_)) : std::nullopt;
-        run_vectorised(Queries{of(query_), of(out_), mask, keys, values, scores, scale_, length_,
-                               top, std::min(top + kQueriesInTask, queries)});
+        vectorised([&](auto lanes) BRIDGE_INLINE {
+          if (is_new_head) of(keys_).pack(keys), of(values_).pack(values);
+          Queries{of(query_), of(out_), mask,    keys, values,
+                  scores,     scale_,   length_, top,  std::min(top + kQueriesInTask, queries)}
+              .run<lanes>();
+        });
       }
     });
   }

@@ -1,140 +1,130 @@
-// The weight gradient of a depthwise 2-D convolution, where oneDNN reaches a twentieth of its peak.
-#include <algorithm>
-#include <cstring>
-
-#include "core/kernel.h"
+// A depthwise 2-D convolution with constant weights, and its epilogue. A tile is a run of pixels
+// along a row, whose windows overlap, so that each input is loaded once for all that it adds to.
+#include "cpu/epilogue.h"
 #include "cpu/parallel.h"
+#include "onednn/packing.h"
+#include "onednn/primitive.h"
 
-namespace bridge {
+namespace bridge::tiles {
 namespace {
 
-constexpr int64_t kLanes = 16;
-using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
+constexpr int kRun = 8;
+constexpr int64_t kResultsInTask = 4 << 10;
 
-// One axis of the image, and how the window moves along it.
-struct Axis {
-  int64_t size, positions, window, stride, dilation, padding;
-
-  int64_t pixel(int64_t position, int64_t tap) const {
-    return position * stride + tap * dilation - padding;
-  }
-  bool contains(int64_t pixel) const { return 0 <= pixel && pixel < size; }
-};
-
-// Images are dense and channels-last. The last block of channels overlaps the one before it.
-struct Geometry {
-  int64_t channels;
-  Axis height, width;
-
-  int64_t blocks() const { return (channels + kLanes - 1) / kLanes; }
-  int64_t first_channel(int64_t block) const { return std::min(block * kLanes, channels - kLanes); }
-  int64_t taps() const { return height.window * width.window; }
-};
-
-// Adds one row's products for `Taps` neighbouring taps, whose sums stay in registers.
-template <int Taps>
-[[gnu::always_inline]] inline void add_row(const Geometry& geometry, int64_t first_tap,
-                                           const float* x, const float* dy, Vector* sums) {
-  const Axis width = geometry.width;
-  const int64_t channels = geometry.channels;
-  Vector row[Taps] = {};
-  for (int64_t position = 0; position < width.positions; ++position) {
-    const Vector gradient = *reinterpret_cast<const Vector*>(dy + position * channels);
-    const int64_t first = width.pixel(position, first_tap);
-    auto add = [&](auto is_inside) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-      for (int tap = 0; tap < Taps; ++tap) {
-        const int64_t pixel = first + tap * width.dilation;
-        if (!is_inside(pixel)) continue;
-        row[tap] += gradient * *reinterpret_cast<const Vector*>(x + pixel * channels);
-      }
-    };
-    if (first >= 0 && first + (Taps - 1) * width.dilation < width.size) {
-      add([](int64_t) { return true; });
-    } else {
-      add([&](int64_t pixel) { return width.contains(pixel); });
-    }
-  }
-  for (int tap = 0; tap < Taps; ++tap) sums[first_tap + tap] += row[tap];
+// As [window entry][channel].
+std::shared_ptr<const dnnl::memory> by_entry(const Layout& weights) {
+  const onednn::Desc plain = onednn::describe(weights);
+  return onednn::packed({plain, onednn::engine(), const_cast<void*>(weights.constant)},
+                        {weights.shape, plain.get_data_type(), dnnl::memory::format_tag::cdba});
 }
 
-// Adds the output's rows [begin, end), counted through the batch, to `sums[block][tap]`.
-[[gnu::target_clones("avx512f", "fma", "default")]] void add_rows(const Geometry& geometry,
-                                                                  const float* x, const float* dy,
-                                                                  int64_t begin, int64_t end,
-                                                                  Vector* sums) {
-  const auto& [channels, height, width] = geometry;
-  for (int64_t row = begin; row < end; ++row) {
-    const int64_t image = row / height.positions, position = row % height.positions;
-    for (int64_t block = 0; block < geometry.blocks(); ++block) {
-      const int64_t channel = geometry.first_channel(block);
-      const float* gradients = dy + row * width.positions * channels + channel;
-      for (int64_t line = 0; line < height.window; ++line) {
-        const int64_t pixel = height.pixel(position, line);
-        if (!height.contains(pixel)) continue;
-        const float* pixels = x + (image * height.size + pixel) * width.size * channels + channel;
-        Vector* taps = sums + block * geometry.taps() + line * width.window;
-        int64_t tap = 0;
-        for (; tap + 5 <= width.window; tap += 5)
-          add_row<5>(geometry, tap, pixels, gradients, taps);
-        for (; tap + 3 <= width.window; tap += 3)
-          add_row<3>(geometry, tap, pixels, gradients, taps);
-        for (; tap < width.window; ++tap) add_row<1>(geometry, tap, pixels, gradients, taps);
-      }
-    }
-  }
-}
-
-class DepthwiseWeightGradient : public Kernel {
+class Depthwise : public Kernel {
  public:
-  explicit DepthwiseWeightGradient(const KernelSpec& spec)
+  explicit Depthwise(const KernelSpec& spec)
       : x_(spec.operand("x")),
-        dy_(spec.operand("dy")),
         out_(spec.operand("out")),
-        geometry_{x_.shape[1], axis(spec, 0), axis(spec, 1)},
-        sums_in_part_(geometry_.blocks() * geometry_.taps()),
-        parts_(omp_get_max_threads()) {
-    if (geometry_.channels < kLanes) throw std::logic_error("too few channels to fill a vector");
+        weights_(by_entry(spec.operand("weight"))),
+        window_(spec.dims("window")),
+        strides_(spec.dims("strides")),
+        dilations_(spec.dims("dilations")),
+        before_(spec.dims("pad_before")),
+        rows_(Split::at_most(ceil_div(kResultsInTask, out_.shape[1] * out_.shape[3]),
+                             out_.shape[0] * out_.shape[2], 1)),
+        epilogue_(spec) {
+    if (out_.shape[1] < kPanel) throw std::logic_error("too few channels to fill a vector");
   }
 
-  size_t scratch_bytes() const override { return parts_ * sums_in_part_ * sizeof(Vector); }
-
-  void run(void* const* operands, std::byte* scratch) override {
-    auto* sums = reinterpret_cast<Vector*>(scratch);
-    const int64_t rows = dy_.shape[0] * geometry_.height.positions;
-    parallel_for(parts_, product(dy_.shape) * geometry_.taps(), [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        std::memset(sums + part * sums_in_part_, 0, sums_in_part_ * sizeof(Vector));
-        add_rows(geometry_, static_cast<const float*>(operands[x_.slot]),
-                 static_cast<const float*>(operands[dy_.slot]), rows * part / parts_,
-                 rows * (part + 1) / parts_, sums + part * sums_in_part_);
-      }
-    });
-
-    auto* out = static_cast<float*>(operands[out_.slot]);
-    for (int64_t i = 0; i < sums_in_part_; ++i) {
-      Vector total = sums[i];
-      for (int64_t part = 1; part < parts_; ++part) total += sums[part * sums_in_part_ + i];
-      const int64_t taps = geometry_.taps(), channel = geometry_.first_channel(i / taps);
-      for (int lane = 0; lane < kLanes; ++lane)
-        out[(channel + lane) * taps + i % taps] = total[lane];
-    }
+  void run(void* const* operands, std::byte*) override {
+    const bool dense = dilations_[1] == 1;
+    if (dense && strides_[1] == 1 && window_[1] % 3 == 0) return run_with<3, 1>(operands);
+    if (dense && strides_[1] == 1 && window_[1] % 5 == 0) return run_with<5, 1>(operands);
+    if (dense && strides_[1] == 1 && window_[1] % 7 == 0) return run_with<7, 1>(operands);
+    if (dense && strides_[1] == 2 && window_[1] % 3 == 0) return run_with<3, 2>(operands);
+    if (dense && strides_[1] == 2 && window_[1] % 5 == 0) return run_with<5, 2>(operands);
+    run_with<1, 1>(operands);
   }
 
  private:
-  Axis axis(const KernelSpec& spec, int index) const {
-    return {x_.shape[2 + index],           dy_.shape[2 + index],
-            out_.shape[2 + index],         spec.dims("strides")[index],
-            spec.dims("dilations")[index], spec.dims("pad_before")[index]};
+  // `kTaps` of a row of the window at a time. Their inputs are evenly spaced, and the windows of
+  // neighbouring results start `kStride` of them apart.
+  template <int kTaps, int kStride>
+  void run_with(void* const* operands) const {
+    share_tasks(rows_.parts, product(out_.shape) * product(window_) / 2, [&](Tasks& tasks) {
+      vectorised([&](auto lanes) BRIDGE_INLINE {
+        for (int64_t task; tasks.take(task);) {
+          const Range rows = rows_[task];
+          for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+            compute_row<lanes, kTaps, kStride>(operands, row);
+          }
+        }
+      });
+    });
   }
 
-  const Layout x_, dy_, out_;
-  const Geometry geometry_;
-  const int64_t sums_in_part_;
-  const int64_t parts_;
+  template <int kLanes, int kTaps, int kStride>
+  BRIDGE_INLINE void compute_row(void* const* operands, int64_t row) const {
+    const int64_t channels = out_.shape[1], width = out_.shape[3], spacing = strides_[1] / kStride;
+    const int64_t down = x_.strides[2], across = x_.strides[3], input_width = x_.shape[3];
+    const int64_t taps = window_[1], gap = dilations_[1], line_gap = dilations_[0];
+    const int64_t top = row % out_.shape[2] * strides_[0] - before_[0];
+    const int64_t first_line = top < 0 ? ceil_div(-top, line_gap) : 0;
+    const int64_t end_line = std::min(window_[0], ceil_div(x_.shape[2] - top, line_gap));
+    const float* x = static_cast<const float*>(operands[x_.slot]) +
+                     row / out_.shape[2] * x_.strides[0] + top * down;
+    const auto* weights = static_cast<const float*>(weights_->get_data_handle());
+
+    for (int64_t column = 0; column < width; column += kRun) {
+      const int64_t left = column * strides_[1] - before_[1];
+      const int64_t right = left + (kRun - 1) * strides_[1] + (taps - 1) * gap;
+      const auto compute_run = [&](auto may_be_padding) BRIDGE_INLINE {
+        for (int64_t next = 0; next < channels; next += kLanes) {
+          const int64_t c = std::min(next, channels - kLanes);  // the last overlaps the one before
+          Tile<kLanes, kRun, 1> tile;
+          for (int64_t line = first_line; line < end_line; ++line) {
+            for (int64_t tap = 0; tap < taps; tap += kTaps) {
+              const float* inputs = x + line * line_gap * down + (left + tap * gap) * across + c;
+              const auto input = [&](int n) BRIDGE_INLINE {
+                const uint64_t at = left + tap * gap + n * spacing;
+                if (may_be_padding && at >= uint64_t(input_width)) return decltype(tile.load(x)){};
+                return tile.load(inputs + n * spacing * across);
+              };
+              add_taps<kTaps, kStride>(tile, input, weights + (line * taps + tap) * channels + c,
+                                       channels);
+            }
+          }
+          epilogue_.store(tile, operands, row * width + column, c,
+                          std::min<int64_t>(kRun, width - column));
+        }
+      };
+      left < 0 || right >= input_width ? compute_run(std::true_type())
+                                       : compute_run(std::false_type());
+    }
+  }
+
+  template <int kTaps, int kStride, int kLanes, typename Input>
+  BRIDGE_INLINE static void add_taps(Tile<kLanes, kRun, 1>& tile, const Input& input,
+                                     const float* weights, int64_t channels) {
+    typename Simd<kLanes>::Floats factors[kTaps];
+    BRIDGE_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+      factors[tap] = tile.load(weights + tap * channels);
+    }
+    BRIDGE_UNROLL for (int n = 0; n < (kRun - 1) * kStride + kTaps; ++n) {
+      const auto value = input(n);
+      BRIDGE_UNROLL for (int i = 0; i < kRun; ++i) {
+        const int tap = n - i * kStride;
+        if (0 <= tap && tap < kTaps) tile.sums[i][0] += value * factors[tap];
+      }
+    }
+  }
+
+  const Layout x_, out_;
+  const std::shared_ptr<const dnnl::memory> weights_;
+  const Dims window_, strides_, dilations_, before_;
+  const Split rows_;  // of the result, counted through the batch
+  const Epilogue epilogue_;
 };
 
-const Registered<DepthwiseWeightGradient> weight_gradient("depthwise_weight_grad");
+const Registered<Depthwise> depthwise("depthwise");
 
 }  // namespace
-}  // namespace bridge
+}  // namespace bridge::tiles

@@ -1,6 +1,7 @@
-// A dense or depthwise convolution with constant weights, or a product with them, and its epilogue.
-// oneDNN generates code for each size, which takes longer than running a small model. This needs
-// none.
+// A convolution with constant weights, or a product with them, and its epilogue. oneDNN generates
+// code for each size, which takes longer than running a small model. This needs none.
+#include <utility>
+
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
 #include "onednn/packing.h"
@@ -9,8 +10,14 @@
 namespace bridge::tiles {
 namespace {
 
-constexpr int64_t kPixelsInTask = 8 * kRows;
-constexpr int64_t kChannelsInTask = 64;  // whose weights stay in the cache for all those pixels
+// A task has a block of pixels and a part of the output channels. Its operands, and the weights of
+// the next part, should stay in the L2 cache.
+constexpr int64_t kMaxPixels = 42 * kRows;
+constexpr int64_t kInputsInTask = 200 << 10, kWeightsInTask = 100 << 10;
+
+// With fewer channels, as in a photograph, a loop over them for each entry of a window is too
+// short.
+constexpr int64_t kManyChannels = 8;
 
 // A matrix is one row of pixels, and its weights have a window of one.
 Layout as_images(Layout matrix) {
@@ -45,13 +52,13 @@ class Layer : public Kernel {
       : x_(as_images(spec.operand("x"))),
         out_(as_images(spec.operand("out"))),
         weights_(in_panels(spec.operand("weight"))),
-        depthwise_(spec.dim("groups") > 1),
-        terms_(depthwise_ ? 1 : x_.shape[1]),
-        channels_(out_.shape[1]),
-        pixels_(product(out_.shape) / channels_),
-        parts_(depthwise_ ? 1 : ceil_div(channels_, kChannelsInTask)),
+        inputs_(x_.shape[1]),
+        terms_(inputs_ * product(spec.dims("window"))),
+        parts_(Split::at_most(std::clamp<int64_t>(kWeightsInTask / terms_ / kPanel, 2, 4) * kPanel,
+                              out_.shape[1], kPanel)),
+        blocks_(split_pixels()),
         epilogue_(spec),
-        zeros_(x_.shape[1]) {
+        zeros_(inputs_) {
     const Dims size = spec.dims("window"), strides = spec.dims("strides");
     const Dims dilations = spec.dims("dilations"), before = spec.dims("pad_before");
     for (int axis = 0; axis < 2; ++axis) {
@@ -67,83 +74,90 @@ class Layer : public Kernel {
     for (int64_t entry = 0; entry < product(size); ++entry) {
       entries_.push_back(entry / size[1] * dilations[0] * x_.strides[2] +
                          entry % size[1] * dilations[1] * x_.strides[3]);
+      whole_window_ |= uint64_t{1} << entry;
+      for (int64_t c = 0; inputs_ < kManyChannels && c < inputs_; ++c) {
+        elements_.push_back({entries_.back() + c * x_.strides[1], uint64_t{1} << entry});
+      }
     }
   }
 
   void run(void* const* operands, std::byte*) override {
-    const int64_t work = pixels_ * channels_ * (1 + terms_ * entries_.size() / 2);
-    parallel_for(ceil_div(pixels_, kPixelsInTask) * parts_, work, [&](int64_t begin, int64_t end) {
-      run_vectorised(Tasks{*this, operands, static_cast<const float*>(operands[x_.slot]),
-                           static_cast<const float*>(weights_->get_data_handle()), begin, end});
+    const int64_t work = product(out_.shape) * (1 + terms_ / 2);
+    share_tasks(blocks_.parts * parts_.parts, work, [&](Tasks& tasks) {
+      vectorised([&](auto lanes) BRIDGE_INLINE { compute<lanes>(tasks, operands); });
     });
   }
 
   size_t retained_bytes() const override {
-    return (windows_[0].size() + windows_[1].size()) * sizeof(Window) +
+    return (windows_[0].size() + windows_[1].size() + elements_.size()) * sizeof(Window) +
            zeros_.size() * sizeof(float);
   }
 
  private:
-  struct Tasks {
-    const Layer& layer;
-    void* const* operands;
-    const float *x, *weights;
-    int64_t begin, end;
+  // Threads that share out the pixels keep them in their own caches, but each reads all weights.
+  Split split_pixels() const {
+    const int64_t pixels = product(out_.shape) / parts_.total, threads = omp_get_max_threads();
+    const int64_t fitting =
+        std::clamp(kInputsInTask / inputs_ / kRows * kRows, kPanel * kRows / 2, kMaxPixels);
+    const Split blocks = Split::at_most(fitting, pixels, kRows);
+    if (2 * pixels < parts_.total && parts_.parts >= 2 * threads) return blocks;
+    return blocks.shared_by(threads);
+  }
 
-    template <int kLanes>
-    BRIDGE_INLINE void run() const {
-      Window windows[kPixelsInTask];
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t pixel = task / layer.parts_ * kPixelsInTask;
-        const int64_t count = std::min(kPixelsInTask, layer.pixels_ - pixel);
-        const int64_t first = task % layer.parts_ * kChannelsInTask;
-        const int64_t last =
-            layer.depthwise_ ? layer.channels_ : std::min(first + kChannelsInTask, layer.channels_);
-        if (task == begin || first == 0) layer.locate(pixel, count, windows);
-        for (int64_t i = 0, height = 0; i < count; i += height) {
-          height = count - i >= kRows ? kRows : 1;
-          for (int64_t c = first; c < last; c += Simd<kLanes>::kVectors * kLanes) {
-            with_width<kLanes>(last - c, [&](auto width) BRIDGE_INLINE {
-              if (height == kRows) return compute<kLanes, kRows, width>(windows + i, pixel + i, c);
-              compute<kLanes, 1, width>(windows + i, pixel + i, c);
-            });
-          }
-        }
-      }
+  template <int kLanes>
+  BRIDGE_INLINE void compute(Tasks& tasks, void* const* operands) const {
+    const auto* x = static_cast<const float*>(operands[x_.slot]);
+    const auto* weights = static_cast<const float*>(weights_->get_data_handle());
+    Window windows[kMaxPixels];
+    for (int64_t task, located = -1; tasks.take(task);) {
+      const Range pixels = blocks_[task / parts_.parts], part = parts_[task % parts_.parts];
+      if (std::exchange(located, pixels.first) != pixels.first) locate(pixels, windows);
+      const Range next = parts_[(task + 1) % parts_.parts];
+      Lookahead ahead(weights + next.first * terms_, next.count * terms_,
+                      tiles_in<kLanes>(pixels.count, part.count) * terms_);
+      for_each_tile<kLanes>(
+          pixels.count, part.count, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+            const int64_t first = part.first + column;
+            add_windows(tile, x, windows + row, {weights, terms_ * kPanel, first}, ahead);
+            epilogue_.store(tile, operands, pixels.first + row, first);
+          });
     }
+  }
 
-    template <int kLanes, int kHeight, int kWidth>
-    BRIDGE_INLINE void compute(const Window* windows, int64_t pixel, int64_t first) const {
-      Tile<kLanes, kHeight, kWidth> tile;
-      const int64_t terms = layer.terms_, panel_size = layer.entries_.size() * terms * kPanel;
-      uint64_t any = 0, all = ~any;
-      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) any |= windows[i].inside,
-          all &= windows[i].inside;
-      for (; any; any &= any - 1) {
-        const int entry = __builtin_ctzll(any);
-        const float* rows[kHeight];
-        const int64_t offset = layer.entries_[entry];
-        BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) rows[i] = x + offset + windows[i].offset;
-        if (!(all >> entry & 1)) {
-          BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
-            if (!(windows[i].inside >> entry & 1)) rows[i] = layer.zeros_.data();
-          }
-        }
-        const float* panels = weights + entry * terms * kPanel;
-        if (layer.depthwise_) {
-          tile.add_scaled(rows, panels, panel_size, first);
-        } else {
-          tile.add_products(rows, panels, panel_size, first, terms);
-        }
-      }
-      layer.epilogue_.store(tile, operands, pixel, first);
+  template <int kLanes, int kHeight, int kWidth>
+  BRIDGE_INLINE void add_windows(Tile<kLanes, kHeight, kWidth>& tile, const float* x,
+                                 const Window* windows, Panels weights, Lookahead& ahead) const {
+    uint64_t any = 0, all = whole_window_;
+    BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
+      any |= windows[i].inside, all &= windows[i].inside;
     }
-  };
+    const float* rows[kHeight];
+    if (inputs_ < kManyChannels) {
+      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) rows[i] = x + windows[i].offset;
+      const auto element = [&](int i, int64_t k)
+                               BRIDGE_INLINE { return rows[i][elements_[k].offset]; };
+      const auto element_or_padding = [&](int i, int64_t k) BRIDGE_INLINE {
+        return windows[i].inside & elements_[k].inside ? element(i, k) : 0.f;
+      };
+      if (all == whole_window_) return tile.add_products(element, weights, terms_);
+      return tile.add_products(element_or_padding, weights, terms_);
+    }
+    for (const float* const first_entry = weights.data; any; any &= any - 1) {
+      const int entry = __builtin_ctzll(any);
+      const float* const start = x + entries_[entry];
+      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
+        rows[i] = windows[i].inside >> entry & 1 ? start + windows[i].offset : zeros_.data();
+      }
+      weights.data = first_entry + entry * inputs_ * kPanel;
+      tile.add_products([&](int i, int64_t k) BRIDGE_INLINE { return rows[i][k]; }, weights,
+                        inputs_, ahead);
+    }
+  }
 
-  void locate(int64_t pixel, int64_t count, Window* windows) const {
+  void locate(const Range& pixels, Window* windows) const {
     const int64_t height = out_.shape[2], width = out_.shape[3];
-    int64_t column = pixel % width, row = pixel / width % height, image = pixel / width / height;
-    for (int64_t i = 0; i < count; ++i) {
+    int64_t column = pixels.first % width, row = pixels.first / width % height;
+    for (int64_t i = 0, image = pixels.first / width / height; i < pixels.count; ++i) {
       const Window &down = windows_[0][row], &across = windows_[1][column];
       windows[i] = {image * x_.strides[0] + down.offset + across.offset,
                     down.inside & across.inside};
@@ -154,12 +168,14 @@ class Layer : public Kernel {
 
   const Layout x_, out_;
   const std::shared_ptr<const dnnl::memory> weights_;
-  const bool depthwise_;
-  const int64_t terms_, channels_, pixels_, parts_;
+  const int64_t inputs_, terms_;  // a term for each input channel of each entry of a window
+  const Split parts_, blocks_;
   const Epilogue epilogue_;
   const std::vector<float> zeros_;  // stands in for a pixel of padding
   std::vector<Window> windows_[2];  // for each row and each column of the result
   Dims entries_;                    // the offset of each entry of a window from its start
+  std::vector<Window> elements_;    // with few channels, each term's offset and its entry's bit
+  uint64_t whole_window_ = 0;
 };
 
 const Registered<Layer> layer("layer");

@@ -1,6 +1,8 @@
-// A 3x3 convolution with constant weights by Winograd's F(2x2, 3x3): 16 products for each 2x2 patch
-// of results, instead of 36. Its factors are 1 and 1/2, so it is about as exact as the direct sum.
-#include <array>
+// A 3x3 convolution by Winograd's algorithm, with its epilogue. With the weights mirrored and their
+// channels exchanged, it is the gradient of the input.
+#include "cpu/winograd.h"
+
+#include <utility>
 
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
@@ -10,192 +12,197 @@
 namespace bridge::tiles {
 namespace {
 
-constexpr int kPoints = 16;
-constexpr int64_t kMaxPatches = 5 * kRows;
-constexpr int64_t kChannelsInTask = 64;
+// A task has a batch of patches, whose transforms stay in the L2 cache, and a part of the outputs.
+constexpr int64_t kFloatsInTask = 320 << 10;
+constexpr int64_t kMinPatches = 5 * kRows, kMaxPatches = 10 * kRows;
 
-// As [panel of outputs][point][input channel][output].
-std::shared_ptr<const dnnl::memory> transformed(const Layout& weights) {
-  const int64_t outputs = weights.shape[0], inputs = weights.shape[1];
-  const auto fill = [&](void* memory) {
-    const auto spread = [](float a, float b, float c) {
-      return std::array<float, 4>{a, (a + b + c) / 2, (a - b + c) / 2, c};
-    };
-    const Dims& step = weights.strides;
-    float* const panels = static_cast<float*>(memory);
-    std::fill_n(panels, ceil_div(outputs, kPanel) * kPanel * kPoints * inputs, 0.f);
-    for (int64_t n = 0; n < ceil_div(outputs, kPanel) * inputs * kPanel; ++n) {
-      const int64_t panel = n / kPanel / inputs, in = n / kPanel % inputs,
-                    out = panel * kPanel + n % kPanel;
-      if (out >= outputs) continue;
-      const float* g = static_cast<const float*>(weights.constant) + out * step[0] + in * step[1];
-      std::array<float, 4> rows[3];
-      for (auto& row : rows) row = spread(g[0], g[step[3]], g[2 * step[3]]), g += step[2];
-      float* to = panels + (panel * kPoints * inputs + in) * kPanel + n % kPanel;
-      for (int x = 0; x < 4; ++x) {
-        const auto column = spread(rows[0][x], rows[1][x], rows[2][x]);
-        for (int y = 0; y < 4; ++y) to[(y * 4 + x) * inputs * kPanel] = column[y];
-      }
-    }
-  };
-  const onednn::Desc plain = onednn::describe(weights);
-  return onednn::packed(
-      {plain, onednn::engine(), const_cast<void*>(weights.constant)},
-      {{outputs, inputs, 4, 4}, plain.get_data_type(), dnnl::memory::format_tag::Acdb16a}, fill);
+Split split_patches(int64_t patches, int64_t points, int64_t inputs, int64_t outputs) {
+  const bool weights_are_near = points * inputs * outputs < kFloatsInTask / 2;
+  const int64_t fitting = kFloatsInTask / points / (inputs + kColumns) / kRows * kRows;
+  const Split batches = Split::at_most(
+      weights_are_near ? 3 * kRows : std::clamp(fitting, kMinPatches, kMaxPatches), patches, kRows);
+  const int threads = omp_get_max_threads();
+  return outputs >= threads * kColumns ? batches : batches.shared_by(threads);
 }
 
+template <int kSide>
 class Winograd : public Kernel {
+  using T = Transforms<kSide>;
+
  public:
   explicit Winograd(const KernelSpec& spec)
-      : x_(spec.operand("x")),
+      : x_(spec.operand("x"), spec.dims("pad_before")),
+        weights_(spec.operand("weight")),
+        mirrored_(spec.setting<int64_t>("mirrored")),
         shape_(spec.operand("out").shape),
-        before_(spec.dims("pad_before")),
-        weights_(transformed(spec.operand("weight"))),
         epilogue_(spec),
-        terms_(x_.shape[1]),
-        down_(ceil_div(shape_[2], 2)),
-        across_(ceil_div(shape_[3], 2)),
-        patches_(shape_[0] * down_ * across_),
-        batch_(ceil_div(patches_, ceil_div(patches_, kMaxPatches) * kRows) * kRows),
-        parts_(ceil_div(shape_[1], kChannelsInTask)),
-        point_stride_(batch_ * terms_ + kPanel),
-        product_stride_(batch_ * kChannelsInTask + kPanel),
-        zeros_(terms_) {}
+        inputs_(x_.channels()),
+        patches_(shape_, kSide),
+        batches_(split_patches(patches_.count, T::kPoints, inputs_, shape_[1])),
+        parts_(Split::at_most(kColumns, shape_[1], kPanel)),
+        input_stride_(spread(batches_.longest() * spread(inputs_))),
+        product_stride_(spread(batches_.longest() * parts_.longest())) {
+    if (!weights_.constant || mirrored_) return;
+    const onednn::Desc plain = onednn::describe(weights_);
+    packed_ = onednn::packed(
+        {plain, onednn::engine(), const_cast<void*>(weights_.constant)},
+        {{shape_[1], inputs_, T::kSpan, T::kSpan},
+         plain.get_data_type(),
+         dnnl::memory::format_tag::Acdb16a},
+        [&](void* to) { transform_weights(weights_.constant, static_cast<float*>(to)); });
+  }
 
-  size_t scratch_bytes() const override { return threads_ * thread_floats() * sizeof(float); }
+  size_t scratch_bytes() const override {
+    const int64_t weights = T::kPoints * inputs_ * round_up(shape_[1], kPanel);
+    return (threads_ * thread_floats() + (packed_ ? 0 : weights)) * sizeof(float);
+  }
+
+  std::string implementation() const override { return kSide == 2 ? "F(2x2, 3x3)" : "F(4x4, 3x3)"; }
 
   void run(void* const* operands, std::byte* scratch) override {
-    parallel_for(ceil_div(patches_, batch_) * parts_, product(shape_) * terms_,
-                 [&](int64_t begin, int64_t end) {
-                   float* points =
-                       reinterpret_cast<float*>(scratch) + omp_get_thread_num() * thread_floats();
-                   run_vectorised(Tasks{*this, operands, points, points + kPoints * point_stride_,
-                                        begin, end});
-                 });
+    float* const floats = reinterpret_cast<float*>(scratch);
+    float* const weights = packed_ ? static_cast<float*>(packed_->get_data_handle())
+                                   : floats + threads_ * thread_floats();
+    if (!packed_) transform_weights(operands[weights_.slot], weights);
+    share_tasks(batches_.parts * parts_.parts, product(shape_) * inputs_, [&](Tasks& tasks) {
+      vectorised([&](auto lanes) BRIDGE_INLINE {
+        compute<lanes>(tasks, operands, weights, floats + tasks.thread() * thread_floats());
+      });
+    });
   }
 
  private:
-  struct Patch {
-    int64_t image, top, left;
-  };
-
-  struct Tasks {
-    const Winograd& conv;
-    void* const* operands;
-    float* points;    // [point][patch][input channel]
-    float* products;  // [point][patch][output channel of the task]
-    int64_t begin, end;
-
-    template <int kLanes>
-    BRIDGE_INLINE void run() const {
-      Patch patches[kMaxPatches];
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t start = task / conv.parts_ * conv.batch_;
-        const int64_t count = std::min(conv.batch_, conv.patches_ - start);
-        const int64_t first = task % conv.parts_ * kChannelsInTask;
-        const int64_t last = std::min(first + kChannelsInTask, conv.shape_[1]);
-        for (int64_t i = 0; i < count && (task == begin || first == 0); ++i) {
-          transform<kLanes>(patches[i] = conv.patch(start + i), points + i * conv.terms_);
-        }
-        for (int64_t c = first; c < last; c += Simd<kLanes>::kVectors * kLanes) {
-          with_width<kLanes>(last - c, [&](auto width) BRIDGE_INLINE {
-            multiply<kLanes, width>(count, c);
-            for (int64_t i = 0; i < count; ++i)
-              finish<kLanes, width>(patches[i], products + i * kChannelsInTask, c);
-          });
+  // To [part][point][panel of outputs][input channel][output], the order in which they are read.
+  void transform_weights(const void* from, float* to) const {
+    const Split groups = Split::at_most(kPanel, inputs_, kPanel);
+    share_tasks(parts_.parts * groups.parts, product(weights_.shape) * 4, [&](Tasks& tasks) {
+      for (int64_t task; tasks.take(task);) {
+        const Range part = parts_[task / groups.parts], group = groups[task % groups.parts];
+        for (int64_t first = 0; first < part.count; first += kPanel) {
+          transform_panel(static_cast<const float*>(from),
+                          {part.first + first, std::min(kPanel, part.count - first)}, group,
+                          to + (part.first * T::kPoints + first) * inputs_ + group.first * kPanel,
+                          round_up(part.count, kPanel) * inputs_);
         }
       }
-    }
-
-    template <int kLanes>
-    BRIDGE_INLINE void transform(const Patch& patch, float* to) const {
-      using S = Simd<kLanes>;
-      const Layout& x = conv.x_;
-      const float* image = static_cast<const float*>(operands[x.slot]) + patch.image * x.strides[0];
-      const float* pixels[kPoints];
-      for (int i = 0; i < kPoints; ++i) {
-        const int64_t row = patch.top - conv.before_[0] + i / 4,
-                      column = patch.left - conv.before_[1] + i % 4;
-        const bool inside = row >= 0 && row < x.shape[2] && column >= 0 && column < x.shape[3];
-        pixels[i] =
-            inside ? image + row * x.strides[2] + column * x.strides[3] : conv.zeros_.data();
-      }
-      const auto mix = [](typename S::Floats* d, int step) BRIDGE_INLINE {
-        const auto a = d[0], b = d[step], c = d[2 * step], e = d[3 * step];
-        d[0] = a - c, d[step] = b + c, d[2 * step] = c - b, d[3 * step] = b - e;
-      };
-      const int64_t terms = conv.terms_, stride = conv.point_stride_;
-      for (int64_t c = 0; c < terms; c += kLanes) {
-        typename S::Floats d[kPoints];
-        BRIDGE_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = S::load(pixels[i] + c);
-        BRIDGE_UNROLL for (int i = 0; i < 4; ++i) mix(d + i, 4);
-        BRIDGE_UNROLL for (int i = 0; i < 4; ++i) mix(d + 4 * i, 1);
-        BRIDGE_UNROLL for (int i = 0; i < kPoints; ++i) S::store(to + i * stride + c, d[i]);
-      }
-    }
-
-    template <int kLanes, int kWidth>
-    BRIDGE_INLINE void multiply(int64_t count, int64_t first) const {
-      const int64_t terms = conv.terms_;
-      const auto* weights = static_cast<const float*>(conv.weights_->get_data_handle());
-      for (int point = 0; point < kPoints; ++point) {
-        for (int64_t top = 0; top < count; top += kRows) {
-          const float* rows[kRows];
-          BRIDGE_UNROLL for (int i = 0; i < kRows; ++i) {  // spare rows repeat the last
-            rows[i] = points + point * conv.point_stride_ + std::min(top + i, count - 1) * terms;
-          }
-          Tile<kLanes, kRows, kWidth> tile;
-          tile.add_products(rows, weights + point * terms * kPanel, kPoints * terms * kPanel, first,
-                            terms);
-          float* to = products + point * conv.product_stride_ + top * kChannelsInTask;
-          tile.each([&](const auto& y, int i, int j)
-                        BRIDGE_INLINE { tile.store(to + i * kChannelsInTask + j, y); });
-        }
-      }
-    }
-
-    // Along each axis, the first result is m0 + m1 + m2, and the second m1 - m2 - m3.
-    template <int kLanes, int kWidth>
-    BRIDGE_INLINE void finish(const Patch& patch, const float* from, int64_t first) const {
-      const int64_t height = conv.shape_[2], width = conv.shape_[3], stride = conv.product_stride_;
-      for (int down = 0; down < 2 && patch.top + down < height; ++down) {
-        for (int across = 0; across < 2 && patch.left + across < width; ++across) {
-          const float row_sign = down ? -1 : 1, column_sign = across ? -1 : 1;
-          Tile<kLanes, 1, kWidth> tile;
-          tile.each([&](auto& y, int, int j) BRIDGE_INLINE {
-            const auto row = [&](int i) BRIDGE_INLINE {
-              const float* m = from + ((down + i) * 4 + across) * stride + j;
-              return tile.load(m) +
-                     column_sign * (tile.load(m + stride) + tile.load(m + 2 * stride));
-            };
-            y = row(0) + row_sign * (row(1) + row(2));
-          });
-          const int64_t pixel =
-              (patch.image * height + patch.top + down) * width + patch.left + across;
-          conv.epilogue_.store(tile, operands, pixel, first);
-        }
-      }
-    }
-  };
-
-  Patch patch(int64_t n) const {
-    return {n / across_ / down_, n / across_ % down_ * 2, n % across_ * 2};
+    });
   }
-  int64_t thread_floats() const { return kPoints * (point_stride_ + product_stride_); }
 
-  const Layout x_;
-  const Dims shape_, before_;
-  const std::shared_ptr<const dnnl::memory> weights_;
+  void transform_panel(const float* weights, const Range& outputs, const Range& inputs, float* to,
+                       int64_t stride) const {
+    const int64_t next_output = weights_.strides[mirrored_],
+                  next_input = weights_.strides[!mirrored_];
+    alignas(64) float windows[kPanel][9][kPanel];  // [input][entry][output]
+    if (outputs.count < kPanel) std::memset(windows, 0, sizeof windows);
+    for (int64_t out = 0; out < outputs.count; ++out) {
+      const float* from = weights + (outputs.first + out) * next_output + inputs.first * next_input;
+      for (int64_t in = 0; in < inputs.count; ++in, from += next_input) {
+        BRIDGE_UNROLL for (int entry = 0; entry < 9; ++entry) windows[in][entry][out] = from[entry];
+      }
+    }
+    vectorised([&](auto lanes) BRIDGE_INLINE {
+      for (int64_t n = 0; n < inputs.count * kPanel; n += lanes) {
+        transform_to<T::kWeights, lanes>(to + n, stride, [&](int i, int j) BRIDGE_INLINE {
+          const int entry = mirrored_ ? 8 - (3 * i + j) : 3 * i + j;
+          return Simd<lanes>::load(&windows[n / kPanel][entry][n % kPanel]);
+        });
+      }
+    });
+  }
+
+  template <int kLanes>
+  BRIDGE_INLINE void compute(Tasks& tasks, void* const* operands, const float* weights,
+                             float* scratch) const {
+    float* const inputs = scratch;                                 // [point][patch][input channel]
+    float* const products = scratch + T::kPoints * input_stride_;  // [point][patch][output channel]
+    const int64_t input_row = spread(inputs_), product_row = parts_.longest();
+    for (int64_t task, transformed = -1; tasks.take(task);) {
+      const Range batch = batches_[task / parts_.parts], part = parts_[task % parts_.parts];
+      const bool is_new = std::exchange(transformed, batch.first) != batch.first;
+      for (int64_t n = 0; is_new && n < batch.count; ++n) {
+        x_.transform<T::kInput, kLanes>(
+            operands, patches_[batch.first + n], {0, inputs_},
+            [&](int64_t c) { return inputs + n * input_row + c; }, input_stride_);
+      }
+      const int64_t floats = round_up(part.count, kPanel) * inputs_;
+      const float* panels = weights + part.first * T::kPoints * inputs_;
+      for (int point = 0; point < T::kPoints; ++point, panels += floats) {
+        Lookahead ahead(panels + floats, floats,
+                        tiles_in<kLanes>(batch.count, part.count) * inputs_);
+        for_each_tile<kLanes>(
+            batch.count, part.count, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+              const float* from = inputs + point * input_stride_ + row * input_row;
+              tile.add_products([&](int i, int64_t k) { return from[i * input_row + k]; },
+                                {panels, inputs_ * kPanel, column}, inputs_, ahead);
+              float* to = products + point * product_stride_ + row * product_row + column;
+              tile.each([&](const auto& y, int i, int j)
+                            BRIDGE_INLINE { tile.store(to + i * product_row + j, y); });
+            });
+      }
+      for (int64_t n = 0; n < batch.count; ++n) {
+        finish<kLanes>(operands, patches_[batch.first + n], part, products + n * product_row);
+      }
+    }
+  }
+
+  template <int kLanes>
+  BRIDGE_INLINE void finish(void* const* operands, const Patch& patch, const Range& part,
+                            const float* products) const {
+    const int64_t height = shape_[2], width = shape_[3], stride = product_stride_;
+    const int64_t corner = (patch.image * height + patch.top) * width + patch.left;
+    for (int64_t c = 0; c < part.count; c += kLanes) {
+      typename Simd<kLanes>::Floats results[kSide][kSide];
+      transform_to<T::kOutput, kLanes>(
+          reinterpret_cast<float*>(results), kLanes, [&](int i, int j) BRIDGE_INLINE {
+            return Simd<kLanes>::load(products + (i * T::kSpan + j) * stride + c);
+          });
+      for (int64_t down = 0; down < std::min<int64_t>(kSide, height - patch.top); ++down) {
+        Tile<kLanes, kSide, 1> tile;
+        tile.each([&](auto& y, int across, int) BRIDGE_INLINE { y = results[down][across]; });
+        epilogue_.store(tile, operands, corner + down * width, part.first + c,
+                        std::min<int64_t>(kSide, width - patch.left));
+      }
+    }
+  }
+
+  int64_t thread_floats() const { return T::kPoints * (input_stride_ + product_stride_); }
+
+  const PaddedImages x_;
+  const Layout weights_;  // dense and row-major
+  const bool mirrored_;
+  const Dims shape_;
   const Epilogue epilogue_;
-  const int64_t terms_, down_, across_, patches_;
-  const int64_t batch_, parts_;  // a task has a batch of patches, and a part of the outputs
-  const int64_t point_stride_,
-      product_stride_;  // odd numbers of cache lines, to spread over its sets
-  const std::vector<float> zeros_;
+  const int64_t inputs_;
+  const Patches patches_;
+  const Split batches_, parts_;
+  const int64_t input_stride_, product_stride_;  // from one point to the next
   const int threads_ = omp_get_max_threads();
+  std::shared_ptr<const dnnl::memory> packed_;
 };
 
-const Registered<Winograd> winograd("winograd");
+// In products. Larger patches need fewer, but have more weights to make and to fetch from memory.
+int64_t estimated_cost(const KernelSpec& spec, int64_t side) {
+  constexpr int64_t kToTransformValue = 64, kToFetchWeight = 6, kToMakeWeight = 24;
+  const Dims results = spec.operand("out").shape;
+  const int64_t inputs = spec.operand("x").shape[1], outputs = results[1];
+  const int64_t patches = Patches(results, side).count, points = (side + 2) * (side + 2);
+  const int64_t batches = split_patches(patches, points, inputs, outputs).parts;
+  const int64_t for_each_weight = std::max(patches, kMinPatches) + batches * kToFetchWeight +
+                                  (spec.operand("weight").constant ? 0 : kToMakeWeight);
+  return points *
+         (inputs * outputs * for_each_weight + (inputs + outputs) * patches * kToTransformValue);
+}
+
+std::unique_ptr<Kernel> make_winograd(const KernelSpec& spec) {
+  bool larger = estimated_cost(spec, 4) < estimated_cost(spec, 2);
+  if (getenv("SIDE")) larger = atoi(getenv("SIDE")) == 4;  // TUNE
+  if (larger && spec.setting<int64_t>("largest_side") >= 4) {
+    return std::make_unique<Winograd<4>>(spec);
+  }
+  return std::make_unique<Winograd<2>>(spec);
+}
+
+const bool registered = (register_kernel("winograd", make_winograd), true);
 
 }  // namespace
 }  // namespace bridge::tiles

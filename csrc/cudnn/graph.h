@@ -57,7 +57,7 @@ class Descriptor {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
-// A subclass describes float32 tensors and operations on them, then calls `use`.
+// A subclass describes tensors and operations on them, then calls `use`.
 class GraphKernel : public GpuKernel {
  public:
   size_t scratch_bytes() const override { return own_bytes_ + workspace_bytes_; }

@@ -74,7 +74,7 @@ class Matmul : public GpuKernel {
         axes_(batch_axes(operands_)) {
     constexpr bool kDouble = std::is_same_v<T, double>;
     constexpr cudaDataType kType = kDouble ? CUDA_R_64F : CUDA_R_32F;
-    const bool tf32 = spec.setting<int64_t>("tf32");
+    const bool tf32 = spec.setting<int64_t>("tf32") && operands_[kA].dtype == DType::kFloat32;
     const auto single = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     product_ = make<decltype(product_)>("describing a product", cublasLtMatmulDescCreate,
                                         kDouble ? CUBLAS_COMPUTE_64F : single, kType);
@@ -89,7 +89,8 @@ class Matmul : public GpuKernel {
               : (relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
     if (axes_[0].size > INT32_MAX) throw std::length_error("the batch is too long for cuBLASLt");
     for (int i = 0; i < kOperands; ++i) {
-      layouts_[i] = as_stored(operands_[i], kType, axes_[0].size, axes_[0].strides[i]);
+      const auto type = operands_[i].dtype == DType::kUInt16 ? CUDA_R_16BF : kType;
+      layouts_[i] = as_stored(operands_[i], type, axes_[0].size, axes_[0].strides[i]);
     }
     choose_algorithm();
   }
@@ -102,6 +103,10 @@ class Matmul : public GpuKernel {
     describe(cublasLtMatmulDescSetAttribute, product_, name, value);
   }
 
+  int64_t bytes_along(const BatchAxis& axis, int operand) const {
+    return axis.strides[operand] * size_of(operands_[operand].dtype);
+  }
+
   void choose_algorithm() {
     const auto wishes = make<Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>>(
         "describing a product", cublasLtMatmulPreferenceCreate);
@@ -111,7 +116,7 @@ class Matmul : public GpuKernel {
     const auto alignment = [&](int operand) {
       int64_t bytes = kOperandAlignment;
       for (const BatchAxis& axis : axes_) {
-        bytes = std::gcd(bytes, axis.strides[operand] * int64_t{sizeof(T)});
+        bytes = std::gcd(bytes, bytes_along(axis, operand));
       }
       return static_cast<uint32_t>(bytes);
     };
@@ -133,13 +138,14 @@ class Matmul : public GpuKernel {
 
   void launch(void* const* operands, std::byte* scratch) override {
     if (bias_) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[bias_->slot]);
-    std::array<T*, kOperands> at;
-    for (int i = 0; i < kOperands; ++i) at[i] = static_cast<T*>(operands[operands_[i].slot]);
+    std::array<std::byte*, kOperands> at;
+    for (int i = 0; i < kOperands; ++i)
+      at[i] = static_cast<std::byte*>(operands[operands_[i].slot]);
     multiply(axes_.size() - 1, at, scratch);
   }
 
   // cuBLASLt takes one batch axis. Any others, left by broadcasting, are loops here.
-  void multiply(size_t axis, std::array<T*, kOperands> at, std::byte* scratch) {
+  void multiply(size_t axis, std::array<std::byte*, kOperands> at, std::byte* scratch) {
     if (axis == 0) {
       const T one = 1, zero = 0;
       return check(cublasLtMatmul(context_.cublas.get(), product_.get(), &one, at[kB],
@@ -150,7 +156,7 @@ class Matmul : public GpuKernel {
     }
     for (int64_t n = 0; n < axes_[axis].size; ++n) {
       multiply(axis - 1, at, scratch);
-      for (int i = 0; i < kOperands; ++i) at[i] += axes_[axis].strides[i];
+      for (int i = 0; i < kOperands; ++i) at[i] += bytes_along(axes_[axis], i);
     }
   }
 

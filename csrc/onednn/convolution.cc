@@ -29,8 +29,8 @@ struct Geometry {
     dst = channels_last(describe(output));
   }
 
-  dnnl::convolution_forward::primitive_desc forward(const Desc& bias = {},
-                                                    const dnnl::primitive_attr& attr = {}) const {
+  dnnl::convolution_forward::primitive_desc forward(const Desc& bias,
+                                                    const dnnl::primitive_attr& attr) const {
     using Kind = dnnl::prop_kind;
     return {engine(), weight.constant ? Kind::forward_inference : Kind::forward_training,
             kDirect,  src,
@@ -42,8 +42,13 @@ struct Geometry {
 
   template <typename Gradient>
   typename Gradient::primitive_desc backward() const {
-    return {engine(), kDirect, src,   weights,   dst,         strides,
-            gaps,     before,  after, forward(), attributes()};
+    const auto any = [](const Desc& desc) {  // a gradient's mix of types has no forward kernel
+      return Desc(desc.get_dims(), dnnl::memory::data_type::f32, dnnl::memory::format_tag::any);
+    };
+    const dnnl::convolution_forward::primitive_desc hint(
+        engine(), dnnl::prop_kind::forward_training, kDirect, any(src), any(weights), any(dst),
+        strides, gaps, before, after);
+    return {engine(), kDirect, src, weights, dst, strides, gaps, before, after, hint, attributes()};
   }
 
   Layout input, weight, output;

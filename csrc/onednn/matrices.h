@@ -7,7 +7,7 @@
 #include <dnnl.hpp>
 #include <optional>
 
-#include "core/kernel.h"
+#include "onednn/primitive.h"
 
 namespace bridge::onednn {
 
@@ -29,9 +29,6 @@ inline bool prepare_broadcast(Layout& a, Layout& b, Layout& out) {
 inline std::optional<dnnl::memory::desc> trusted_matrices(const Layout& operand, bool broadcasts) {
   const Dims& shape = operand.shape;
   const int rank = shape.size();
-  auto describe = [&](const Dims& strides) {
-    return dnnl::memory::desc(shape, dnnl::memory::data_type::f32, strides);
-  };
 
   std::vector<int> row_major(rank);
   std::iota(row_major.begin(), row_major.end(), 0);
@@ -50,9 +47,9 @@ inline std::optional<dnnl::memory::desc> trusted_matrices(const Layout& operand,
       strides[*axis] = stride;
       matches &= shape[*axis] == 1 || operand.strides[*axis] == stride;
     }
-    if (matches) return describe(strides);
+    if (matches) return describe({operand.slot, operand.dtype, shape, strides});
   }
-  if (rank == 2 && has_sides) return describe(operand.strides);  // with gaps between its lines
+  if (rank == 2 && has_sides) return describe(operand);  // with gaps between its lines
   return std::nullopt;
 }
 

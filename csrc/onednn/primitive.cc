@@ -54,8 +54,10 @@ const dnnl::engine& engine() {
 }
 
 Desc describe(const Layout& layout) {
-  if (layout.dtype != DType::kFloat32) throw std::logic_error("oneDNN operands must be float32");
-  return {layout.shape, dnnl::memory::data_type::f32, layout.strides};
+  using Type = dnnl::memory::data_type;
+  if (layout.dtype == DType::kUInt16) return {layout.shape, Type::bf16, layout.strides};
+  if (layout.dtype == DType::kFloat32) return {layout.shape, Type::f32, layout.strides};
+  throw std::logic_error("oneDNN operands must be float32 or bfloat16");
 }
 
 Desc any_layout(const Desc& desc) {

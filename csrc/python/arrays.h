@@ -7,7 +7,7 @@
 
 namespace bridge {
 
-inline constexpr const char* kDTypeNames[] = {"bool",   "int8",  "uint8",   "int32",
+inline constexpr const char* kDTypeNames[] = {"bool",   "int8",  "uint8",   "uint16", "int32",
                                               "uint32", "int64", "float32", "float64"};
 
 inline pybind11::dtype numpy_dtype(DType dtype) {

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,6 +55,17 @@ def test_convolution_and_its_gradients(seed):
     compiled = compile_graph(graph)
     assert {"onednn.conv", "onednn.matmul"} & set(kernels_of(compiled))
     check_compiled(compiled, graph, arrays)
+
+
+@pytest.mark.parametrize("strides", [(1, 2), (2, 2)])
+@pytest.mark.parametrize("image", [(13, 2), (8, 8), (30, 30)])
+def test_the_gradient_of_a_strided_pointwise_weight_with_few_channels(strides, image):
+    rng, sliding = np.random.default_rng(0), Sliding(strides, (1, 1), (0, 0), (0, 0))
+    x = rng.standard_normal((3, 3, *image), "float32")
+    dy = rng.standard_normal((3, 16, *sliding.positions(image, (1, 1))), "float32")
+    gradient = partial(fused.conv_weight_grad, window=(1, 1), sliding=sliding, groups=1)
+    graph = trace(gradient, type_of(x), type_of(dy))
+    check_compiled(compile_graph(graph), graph, [x, dy])
 
 
 def test_onednn_limited_to_avx2():

@@ -10,6 +10,7 @@ from paddle_bridge.backends.backend import OPTIONAL_PASSES
 from paddle_bridge.backends.cpu import CpuBackend
 from paddle_bridge.ir import serial
 from paddle_bridge.ir.evaluate import evaluate
+from paddle_bridge.ir.weights import Weight
 from paddle_bridge.runtime.threads import thread_count
 
 TOLERANCE = 2e-5
@@ -42,12 +43,17 @@ def trace(function, *types, updates=None):
     )
 
 
+def constant(array):
+    """As a served model's weight."""
+    return Weight("weight", array).as_value()
+
+
 def type_of(array):
     return ir.DType(array.dtype.name), array.shape
 
 
-def compile_graph(graph, skip=(), target=None):
-    return CpuBackend(thread_count(None), target).compile(graph, skip)
+def compile_graph(graph, skip=(), target=None, precision="fp32"):
+    return CpuBackend(thread_count(None), target, precision).compile(graph, skip)
 
 
 def kernels_of(compiled):

@@ -1,11 +1,17 @@
 """Convolution and its gradients."""
 
-from ...ir import Node, fused
+from ...ir import Node, bfloat16, fused
 from ...ir.fused_op import FusedOp
 from ..library import Request
 from .support import Format, is_image_of_float32, supports
 
 _KNOWN_INPUTS = {"x", "dy", "weight", "bias"}
+
+
+def _fills_tensor_cores(node: Node) -> bool:
+    """What cuDNN's engines from bfloat16 to float32 need."""
+    channels = (value.shape[1] for value in (*node.operands[:2], node.out))
+    return node.attrs["groups"] == 1 and node.out.rank <= 4 and all(n % 8 == 0 for n in channels)
 
 
 @supports(fused.conv, fused.conv_input_grad, fused.conv_weight_grad)
@@ -19,6 +25,8 @@ def convolution(node: Node, layout: Format) -> Request | None:
         or activation not in ("", "relu")
         or inputs.keys() - _KNOWN_INPUTS
     ):
+        return None
+    if node.operands[0].dtype is bfloat16.BITS and not _fills_tensor_cores(node):
         return None
     return Request(
         f"cudnn.{node.op.name}",

@@ -25,7 +25,7 @@ def _is_dense(place: Strided) -> bool:
 def matmul(node: Node, layout: Format) -> Request | None:
     a, b, *bias = node.operands
     activation = node.attrs.get("activation", "")
-    if a.dtype is DType.float32 and activation in ("", "relu") and not any(node.inputs[3:]):
+    if node.out.dtype is DType.float32 and activation in ("", "relu") and not any(node.inputs[3:]):
         kernel = "cublas.matmul"
     elif a.dtype is DType.float64 and node.op is fused.matmul:
         kernel = "cublas.matmul64"

@@ -45,5 +45,5 @@ def is_aligned(place: Strided) -> bool:
 
 
 def is_image_of_float32(node: Node) -> bool:
-    """With one to three spatial axes."""
-    return 3 <= node.operands[0].rank <= 5 and all(x.dtype is DType.float32 for x in node.operands)
+    """With one to three spatial axes. A convolution's operands may be bfloat16."""
+    return 3 <= node.operands[0].rank <= 5 and node.out.dtype is DType.float32

@@ -3,7 +3,7 @@
 from ...ir import Node, Shape, Value, dims, fused
 from ...ir.fused_op import FusedOp
 from ..library import Operand, Request, channels_last
-from .support import ONEDNN, is_float32
+from .support import ONEDNN, gives_float32
 
 
 def _image(value: Value) -> Operand:
@@ -21,9 +21,19 @@ def _has_window_wholly_in_padding(node: Node) -> bool:
     )
 
 
+def _samples_few_channels(node: Node) -> bool:
+    """For a strided pointwise weight gradient of less than a vector, oneDNN errs or hangs."""
+    if node.op is not fused.conv_weight_grad or max(node.attrs["sliding"].strides) == 1:
+        return False
+    _, channels, *window = node.out.shape
+    return dims.product(window) == 1 and not dims.is_nonnegative(channels - 8)
+
+
 @ONEDNN.supports(fused.conv, fused.conv_input_grad, fused.conv_weight_grad)
 def convolution(node: Node) -> Request | None:
-    if not is_float32(node) or node.out.rank > 5 or _has_window_wholly_in_padding(node):
+    if not gives_float32(node) or node.out.rank > 5:
+        return None
+    if _has_window_wholly_in_padding(node) or _samples_few_channels(node):
         return None
     assert isinstance(node.op, FusedOp)
     inputs = {

@@ -3,7 +3,7 @@
 from ...codegen.memory import Strided
 from ...ir import Node, fused
 from ..library import Operand, Request
-from .support import ONEDNN, is_float32
+from .support import ONEDNN, gives_float32
 
 MAX_RANK = 12
 
@@ -15,7 +15,7 @@ def _has_dense_rows_or_columns(matrices: Strided) -> bool:
 
 @ONEDNN.supports(fused.matmul, fused.linear)
 def matmul(node: Node) -> Request | None:
-    if not is_float32(node) or node.out.rank > MAX_RANK:
+    if not gives_float32(node) or node.out.rank > MAX_RANK:
         return None
     a, b, *bias = node.operands
     inputs = {

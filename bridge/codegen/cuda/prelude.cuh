@@ -2,6 +2,7 @@
 
 using int8 = signed char;
 using uint8 = unsigned char;
+using uint16 = unsigned short;
 using int32 = int;
 using uint32 = unsigned;
 using int64 = long long;

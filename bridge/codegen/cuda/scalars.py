@@ -51,6 +51,8 @@ def apply(op: str, dtype: DType, x: str, *others: str) -> str:
             return f"{op}<{dtype}>({arguments})"
         case "select":
             return f"{x} ? {others[0]} : {others[1]}"
+        case "bitcast":
+            return f"__float_as_uint({x})" if dtype.is_float else f"__uint_as_float({x})"
         case "invert":
             return f"!{x}" if dtype is DType.bool else f"~{x}"
         case "negate":

@@ -24,17 +24,18 @@ _stock_create, _StockPool = inference.create_predictor, inference.PredictorPool
 _models: weakref.WeakKeyDictionary[Any, ServedModel] = weakref.WeakKeyDictionary()
 # A config that nobody has told a thread count answers 1 as well.
 _given_threads: weakref.WeakSet[Any] = weakref.WeakSet()
+# Nor does it tell whether it was asked for bfloat16, or for that in only some ops.
+_asked_for_bfloat16: weakref.WeakSet[Any] = weakref.WeakSet()
+_limited_bfloat16: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
-    config, predictor = inference.Config, inference.Predictor
-    stock_set_threads = config.set_cpu_math_library_num_threads
+    _note_calls("set_cpu_math_library_num_threads", _given_threads)
+    _note_calls("enable_mkldnn_bfloat16", _asked_for_bfloat16)
+    _note_calls("enable_onednn_bfloat16", _asked_for_bfloat16)
+    _note_calls("set_bfloat16_op", _limited_bfloat16)
+    predictor = inference.Predictor
     stock_clone, stock_shrink = predictor.clone, predictor.try_shrink_memory
-
-    @functools.wraps(stock_set_threads)
-    def set_threads(self: Any, *args: Any) -> None:
-        stock_set_threads(self, *args)
-        _given_threads.add(self)
 
     @functools.wraps(stock_clone)
     def clone(self: Any, *args: Any) -> Any:
@@ -46,10 +47,20 @@ def install() -> None:
             segment.shrink()
         return stock_shrink(self)
 
-    config.set_cpu_math_library_num_threads = set_threads
     predictor.clone, predictor.try_shrink_memory = clone, try_shrink_memory
     PredictorPool.register(_StockPool)
     inference.create_predictor, inference.PredictorPool = create_predictor, PredictorPool
+
+
+def _note_calls(method: str, configs: weakref.WeakSet[Any]) -> None:
+    stock = getattr(inference.Config, method)
+
+    @functools.wraps(stock)
+    def noted(self: Any, *args: Any) -> None:
+        stock(self, *args)
+        configs.add(self)
+
+    setattr(inference.Config, method, noted)
 
 
 @functools.wraps(_stock_create)
@@ -85,7 +96,7 @@ def _served_predictor(config: Any) -> Any:
     try:
         if wish := _wish_for_paddle(config):
             raise NotImplementedError(f"its config asks for {wish}")
-        model = serve(config, _thread_count(config))
+        model = serve(config, _settings_for(config), _thread_count(config))
         return model and _predictor_of(model)
     except (BadModel, BridgeError):
         raise
@@ -116,6 +127,11 @@ def _wish_for_paddle(config: Any) -> str | None:
         and re.search(r"save_optimized_model +\| true", config.summary()),
     }
     return next((wish for wish, made in wishes.items() if made), None)
+
+
+def _settings_for(config: Any) -> flags.Settings:
+    narrow = config in _asked_for_bfloat16 and config not in _limited_bfloat16
+    return flags.current().with_options({"precision": "bf16"} if narrow else {})
 
 
 def _thread_count(config: Any) -> int:

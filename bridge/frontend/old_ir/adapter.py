@@ -10,10 +10,9 @@ from typing import Any
 from paddle.base import core, framework
 from paddle.pir.core import vartype_to_datatype
 
-from ...ir import DType
 from ...ops import legacy
 from ...ops.registry import TRANSLATORS, Translator, Unsupported, lookup, require
-from ..records import OpRecord, Slot, Variable
+from ..records import PADDLE_TYPES, OpRecord, Slot, Variable
 from .counterparts import COUNTERPARTS, GRAD, Attrs
 
 ONEDNN_FLAGS = ("use_mkldnn", "use_onednn")
@@ -141,5 +140,5 @@ class Adapter:
         attrs = dict(self._attrs)
         for key in attrs.keys() & {"dtype", "out_dtype"}:
             name = dtype_name(attrs[key]) if attrs[key] >= 0 else ""
-            attrs[key] = DType.__members__.get(name, name or None)
+            attrs[key] = PADDLE_TYPES.get(name, name or None)
         return attrs

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .. import dims, primitives, views
+from .. import bfloat16, dims, primitives, views
 from ..fused_op import fused_op
 from ..graph import Value
 from ..trace import assume_equal, expect
@@ -15,6 +15,7 @@ def matmul(a: Value, b: Value) -> Value:
     problem = f"cannot multiply {list(a.shape)} by {list(b.shape)}"
     expect(a.rank == b.rank >= 2, problem)
     assume_equal(a.shape[-1], b.shape[-2], problem)
+    a, b = bfloat16.widened(a), bfloat16.widened(b)
     return (views.unsqueeze(a, -1) * views.unsqueeze(b, -3)).sum(-2)
 
 

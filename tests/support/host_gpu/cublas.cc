@@ -21,14 +21,20 @@ struct Matrix {
     across = attribute<int64_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_LD);
     batch = attribute<int32_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
     next = attribute<int64_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
-    wide = attribute<uint32_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_TYPE) == CUDA_R_64F;
+    type = attribute<uint32_t>(get, layout, CUBLASLT_MATRIX_LAYOUT_TYPE);
     valid = across >= rows;
     if (transposed) std::swap(rows, columns), std::swap(down, across);
   }
   int64_t at(int64_t n, int64_t i, int64_t j) const { return n * next + i * down + j * across; }
+  double read(const void* data, int64_t index) const {
+    if (type == CUDA_R_64F) return static_cast<const double*>(data)[index];
+    if (type == CUDA_R_32F) return static_cast<const float*>(data)[index];
+    return __builtin_bit_cast(float, uint32_t{static_cast<const uint16_t*>(data)[index]} << 16);
+  }
 
   int64_t rows, columns, down = 1, across, batch, next;
-  bool wide, valid;
+  uint32_t type;
+  bool valid;
 };
 
 }  // namespace
@@ -60,19 +66,17 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t product, co
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   const auto multiply = [=](auto* out) {
-    const auto *left = static_cast<decltype(out)>(const_cast<void*>(A)),
-               *right = static_cast<decltype(out)>(const_cast<void*>(B));
     for (int64_t n = 0; n < d.batch; ++n) {
       for (int64_t i = 0; i < d.rows; ++i) {
         for (int64_t j = 0; j < d.columns; ++j) {
           double sum = epilogue & CUBLASLT_EPILOGUE_BIAS ? bias[i] : 0;
           for (int64_t k = 0; k < b.rows; ++k)
-            sum += 1.0 * left[a.at(n, i, k)] * right[b.at(n, k, j)];
+            sum += a.read(A, a.at(n, i, k)) * b.read(B, b.at(n, k, j));
           out[d.at(n, i, j)] = epilogue & CUBLASLT_EPILOGUE_RELU && !(sum > 0) ? 0 : sum;
         }
       }
     }
   };
-  enqueue([=] { d.wide ? multiply(static_cast<double*>(D)) : multiply(static_cast<float*>(D)); });
+  enqueue([=] { d.type == CUDA_R_64F ? multiply(static_cast<double*>(D)) : multiply(static_cast<float*>(D)); });
   return CUBLAS_STATUS_SUCCESS;
 }

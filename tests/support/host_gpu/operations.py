@@ -49,9 +49,12 @@ class Graphs:
             return self._virtual.setdefault(uid, np.empty(shape, np.float32))
         address = self._addresses[uid]
         assert address % 16 == 0 or self.get(tensor, "TENSOR_IS_BY_VALUE", bool)
-        first = np.ctypeslib.as_array((ctypes.c_float * 1).from_address(address))
-        strides = [4 * stride for stride in self.get(tensor, "TENSOR_STRIDES")]
-        return np.lib.stride_tricks.as_strided(first, shape, strides)
+        narrow = self.is_set_to(tensor, "TENSOR_DATA_TYPE", "DATA_BFLOAT16")  # and so only read
+        element = ctypes.c_uint16 if narrow else ctypes.c_float
+        first = np.ctypeslib.as_array((element * 1).from_address(address))
+        strides = [first.itemsize * stride for stride in self.get(tensor, "TENSOR_STRIDES")]
+        array = np.lib.stride_tricks.as_strided(first, shape, strides)
+        return (array.astype(np.uint32) << 16).view(np.float32) if narrow else array
 
     def convolution(self):
         names = {"FORWARD": "X W Y", "DATA": "DX W DY", "FILTER": "X DW DY"}

@@ -92,3 +92,5 @@ inline float __uint_as_float(unsigned bits) {
   memcpy(&number, &bits, sizeof number);
   return number;
 }
+
+inline unsigned __float_as_uint(float number) { return __builtin_bit_cast(unsigned, number); }

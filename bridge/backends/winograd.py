@@ -1,0 +1,70 @@
+"""3x3 convolutions and their gradients by Winograd's algorithm (csrc/cpu/winograd.h)."""
+
+from ..ir import Node, Value, dims, fused
+from ..ir.fused.layers import conv_layer
+from .library import Library, Request, dense
+from .onednn.support import is_float32
+from .tiles import pixels, with_epilogue
+
+WINOGRAD = Library()
+
+MIN_INPUTS, MIN_OUTPUTS = 32, 16  # with fewer, the transforms cost more than they save
+MAX_FILTERS = 512**2
+FILTERS_FOR_EACH_PIXEL = 512  # with more, the larger transformed weights do
+MIN_SIDE = 4
+
+
+def _suits(node: Node, weight: Value, image: Value) -> bool:
+    outputs, inputs, *window = weight.shape
+    sliding = node.attrs["sliding"]
+    if window != [3, 3] or not sliding.strides == sliding.dilations == (1, 1):
+        return False
+    batch, _, *sides = map(dims.estimate, image.shape)
+    affordable = FILTERS_FOR_EACH_PIXEL * batch * sides[0] * sides[1]
+    stores_weights = node.op is not fused.conv_weight_grad
+    most = min(MAX_FILTERS, affordable if stores_weights else 2 * affordable)
+    return (
+        is_float32(node)
+        and node.attrs["groups"] == 1
+        and dims.estimate(inputs) >= MIN_INPUTS
+        and dims.estimate(outputs) >= MIN_OUTPUTS
+        and dims.estimate(inputs * outputs) <= most
+        and min(sides) >= MIN_SIDE
+    )
+
+
+@WINOGRAD.supports(fused.conv, conv_layer)
+def convolution(node: Node) -> Request | None:
+    """Large patches leak rounding errors into neighbouring results, so an exact 0 may not stay so.
+
+    That would flip ReLU's gradient there, so only a served layer may have them.
+    """
+    x, weight, *_ = node.operands
+    if not _suits(node, weight, node.out):
+        return None
+    padding = {"pad_before": node.attrs["sliding"].pad_before}
+    side = 4 if node.op is conv_layer else 2
+    return with_epilogue(
+        "winograd", node, pixels(x), dense(weight), padding, largest_side=side, mirrored=0
+    )
+
+
+@WINOGRAD.supports(fused.conv_input_grad)
+def input_grad(node: Node) -> Request | None:
+    dy, weight = node.operands
+    if not _suits(node, weight, dy):
+        return None
+    padding = {"pad_before": tuple(2 - n for n in node.attrs["sliding"].pad_before)}
+    return with_epilogue(
+        "winograd", node, pixels(dy), dense(weight), padding, largest_side=4, mirrored=1
+    )
+
+
+@WINOGRAD.supports(fused.conv_weight_grad)
+def weight_grad(node: Node) -> Request | None:
+    x, dy = node.operands
+    if not _suits(node, node.out, dy):
+        return None
+    padding = {"pad_before": node.attrs["sliding"].pad_before}
+    inputs = {"x": pixels(x), "dy": pixels(dy)}
+    return Request("winograd_weight_grad", inputs, {"out": dense(node.out)}, padding)

@@ -1,0 +1,41 @@
+"""Rounds the operands of products and convolutions to bfloat16. Their results stay float32.
+
+The rounding is an ordinary elementwise step, so it joins the loop that makes the operand, and what
+a training step keeps for its gradients takes half the memory.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+
+from ..ir import DType, Graph, Node, Value, bfloat16, fused, views
+from ..ir.fused.layers import conv_layer, linear_layer
+from .rewrite import Replacement, rewrite
+
+_CONVOLUTIONS = (fused.conv, fused.conv_input_grad, fused.conv_weight_grad, conv_layer)
+_PRODUCTS = (*_CONVOLUTIONS, fused.matmul, fused.linear, linear_layer)
+
+
+def narrow_products(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
+    @functools.cache
+    def narrowed(value: Value) -> Value:
+        """Beneath any views, so that all who read a tensor share one copy."""
+        if value.node.op not in (views.RESHAPE, views.TRANSPOSE):
+            return bfloat16.narrowed(value)
+        return value.node.op.node(narrowed(value.node.operands[0]), **value.node.attrs).out
+
+    def visit(node: Node, _: Counter[Value]) -> Replacement | None:
+        if node.op not in _PRODUCTS or node.operands[0].dtype is not DType.float32:
+            return None
+        if _is_depthwise(node):
+            return None
+        new = node.with_inputs([*map(narrowed, node.operands[:2]), *node.inputs[2:]])
+        return new.outputs if has_kernel(new) else None
+
+    return rewrite(graph, visit)
+
+
+def _is_depthwise(node: Node) -> bool:
+    """It has no sum over channels, which is what bfloat16 instructions speed up."""
+    weight = node.out if node.op is fused.conv_weight_grad else node.operands[1]
+    return node.op in _CONVOLUTIONS and node.attrs["groups"] > 1 and weight.shape[1] == 1

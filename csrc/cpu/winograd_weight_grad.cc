@@ -1,0 +1,138 @@
+// The weight gradient of a 3x3 convolution, by the adjoint of Winograd's algorithm: at each point,
+// the transformed input times the transformed gradient, summed over all patches.
+#include "cpu/parallel.h"
+#include "cpu/winograd.h"
+
+namespace bridge::tiles {
+namespace {
+
+constexpr int kSide = 4;
+using T = Transforms<kSide>;
+
+// A task has a block of inputs and outputs, and transforms its own channels a few patches at a
+// time. That repeats some transforms, but keeps them and the sums in the L2 cache.
+constexpr int64_t kPatchesAtOnce = 32;
+constexpr int64_t kOperandStride = spread(kPatchesAtOnce * kColumns);
+constexpr int64_t kSumStride = spread(kColumns * kColumns);
+constexpr int64_t kThreadFloats = T::kPoints * (2 * kOperandStride + kSumStride);
+
+class WinogradWeightGradient : public Kernel {
+ public:
+  explicit WinogradWeightGradient(const KernelSpec& spec)
+      : x_(spec.operand("x"), spec.dims("pad_before")),
+        dy_(spec.operand("dy"), {0, 0}),
+        out_(spec.operand("out")),
+        size_(product(out_.shape)),
+        patches_(spec.operand("dy").shape, kSide),
+        inputs_(Split::at_most(kColumns, x_.channels(), kPanel)),
+        outputs_(Split::at_most(kColumns, dy_.channels(), kPanel)),
+        blocks_(inputs_.parts * outputs_.parts),
+        shares_{
+            patches_.count, 1,
+            std::min(ceil_div(2 * threads_, blocks_), ceil_div(patches_.count, kPatchesAtOnce))} {}
+
+  size_t scratch_bytes() const override {
+    return (threads_ * kThreadFloats + (shares_.parts - 1) * size_) * sizeof(float);
+  }
+
+  // Where there are too few blocks for the threads, each share of the patches has its own result.
+  void run(void* const* operands, std::byte* scratch) override {
+    float *const out = static_cast<float*>(operands[out_.slot]), *const floats =
+                                                                     reinterpret_cast<float*>(
+                                                                         scratch);
+    const auto result_of = [&](int64_t share) {
+      return share ? floats + threads_ * kThreadFloats + (share - 1) * size_ : out;
+    };
+    share_tasks(shares_.parts * blocks_, patches_.count * size_, [&](Tasks& tasks) {
+      for (int64_t task; tasks.take(task);) {
+        const Block block{inputs_[task % inputs_.parts], outputs_[task % blocks_ / inputs_.parts]};
+        float* const sums = floats + tasks.thread() * kThreadFloats;
+        vectorised([&](auto lanes) BRIDGE_INLINE {
+          add_patches<lanes>(operands, block, shares_[task / blocks_], sums);
+          finish<lanes>(block, sums, result_of(task / blocks_));
+        });
+      }
+    });
+    parallel_for(size_, (shares_.parts - 1) * size_, [&](int64_t begin, int64_t end) {
+      for (int64_t share = 1; share < shares_.parts; ++share) {
+        std::transform(out + begin, out + end, result_of(share) + begin, out + begin, std::plus());
+      }
+    });
+  }
+
+ private:
+  struct Block {
+    Range inputs, outputs;
+  };
+
+  template <int kLanes>
+  BRIDGE_INLINE void add_patches(void* const* operands, const Block& block, const Range& share,
+                                 float* sums) const {   // [point][input][output]
+    float* const x = sums + T::kPoints * kSumStride;    // [point][patch][input]
+    float* const dy = x + T::kPoints * kOperandStride;  // [point][panel][patch][output]
+    constexpr int64_t kPanelSize = kPatchesAtOnce * kPanel;
+    const Split batches = Split::at_most(kPatchesAtOnce, share.count, 1);
+    for (int64_t number = 0; number < batches.parts; ++number) {
+      const Range batch = batches[number];
+      for (int64_t n = 0; n < batch.count; ++n) {
+        const Patch patch = patches_[share.first + batch.first + n];
+        x_.transform<T::kInput, kLanes>(
+            operands, patch, block.inputs, [&](int64_t c) { return x + n * kColumns + c; },
+            kOperandStride);
+        dy_.transform<T::kOutputAdjoint, kLanes>(
+            operands, patch, block.outputs,
+            [&](int64_t c) { return dy + c / kPanel * kPanelSize + n * kPanel + c % kPanel; },
+            kOperandStride);
+      }
+      for (int point = 0; point < T::kPoints; ++point) {
+        for_each_tile<kLanes>(
+            block.inputs.count, block.outputs.count,
+            [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+              const float* from = x + point * kOperandStride + row;
+              tile.add_products([&](int i, int64_t k) { return from[k * kColumns + i]; },
+                                {dy + point * kOperandStride, kPanelSize, column}, batch.count);
+              float* to = sums + point * kSumStride + row * kColumns + column;
+              if (number > 0) {
+                tile.each([&](auto& y, int i, int j)
+                              BRIDGE_INLINE { y += tile.load(to + i * kColumns + j); });
+              }
+              tile.each([&](const auto& y, int i, int j)
+                            BRIDGE_INLINE { tile.store(to + i * kColumns + j, y); });
+            });
+      }
+    }
+  }
+
+  template <int kLanes>
+  BRIDGE_INLINE void finish(const Block& block, const float* sums, float* result) const {
+    for (int64_t first = 0; first < block.outputs.count; first += kLanes) {
+      alignas(64) float windows[kColumns * 9][kLanes];  // [input and entry][output]
+      for (int64_t in = 0; in < block.inputs.count; ++in) {
+        transform_to<T::kWeightsAdjoint, kLanes>(
+            windows[in * 9], kLanes, [&](int i, int j) BRIDGE_INLINE {
+              return Simd<kLanes>::load(sums + (i * T::kSpan + j) * kSumStride + in * kColumns +
+                                        first);
+            });
+      }
+      for (int64_t out = 0; out < std::min<int64_t>(kLanes, block.outputs.count - first); ++out) {
+        float* const to =
+            result + ((block.outputs.first + first + out) * inputs_.total + block.inputs.first) * 9;
+        for (int64_t n = 0; n < block.inputs.count * 9; ++n) to[n] = windows[n][out];
+      }
+    }
+  }
+
+  const int threads_ = omp_get_max_threads();
+  const PaddedImages x_, dy_;
+  const Layout out_;  // dense and row-major
+  const int64_t size_;
+  const Patches patches_;
+  const Split inputs_, outputs_;
+  const int64_t blocks_;
+  const Split shares_;
+};
+
+const Registered<WinogradWeightGradient> weight_gradient("winograd_weight_grad");
+
+}  // namespace
+}  // namespace bridge::tiles

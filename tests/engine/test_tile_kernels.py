@@ -1,0 +1,124 @@
+"""The CPU's own convolutions against their decompositions, on geometry drawn at random."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from paddle_bridge import ir
+from paddle_bridge.ir import Sliding, fused
+from paddle_bridge.ir.fused.epilogue import ACTIVATIONS
+from paddle_bridge.ir.fused.layers import conv_layer
+from support.graphs import check_compiled, compile_graph, constant, kernels_of, trace, type_of
+
+SEEDS = range(12)
+
+
+def checked(function, *shapes, seed=0):
+    rng = np.random.default_rng(seed)
+    arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
+    graph = trace(function, *map(type_of, arrays))
+    compiled = compile_graph(graph)
+    check_compiled(compiled, graph, arrays)
+    return compiled
+
+
+def served_layer(rng, image, weight, sliding, groups=1):
+    numbers = np.random.default_rng(0)
+    weights, bias = (numbers.standard_normal(shape, "float32") for shape in (weight, weight[:1]))
+    result = (image[0], weight[0], *sliding.positions(image[2:], weight[2:]))
+    steps = {"activation": rng.choice(list(ACTIVATIONS)), "gain": 1.5, "shift": -0.25}
+
+    def layer(x, residual):
+        operands = x, constant(weights), constant(bias), rng.choice([residual, None])
+        return conv_layer(*operands, sliding=sliding, groups=groups, **steps)
+
+    return checked(layer, image, result)
+
+
+def any_sliding(rng, window, stride, dilation):
+    before, after = (tuple(rng.randrange(k + 1) for k in window) for _ in range(2))
+    return Sliding((rng.choice([1, 2]), stride), (rng.choice([1, 1, 2]), dilation), before, after)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("inputs", [3, 21])
+def test_layer(inputs, seed):
+    rng = random.Random(seed)
+    window = rng.choice([(1, 1), (3, 3), (2, 5)])
+    sliding = any_sliding(rng, window, rng.choice([1, 2, 3]), rng.choice([1, 2]))
+    image = rng.choice([1, 3]), inputs, rng.randrange(5, 20), rng.randrange(9, 30)
+    weight = rng.choice([1, 12, 24, 70, 136]), inputs, *window
+    assert "layer" in kernels_of(served_layer(rng, image, weight, sliding))
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"),
+    [(3, 1, 1), (5, 1, 1), (7, 1, 1), (9, 1, 1), (3, 2, 1), (5, 2, 1), (4, 3, 1), (3, 1, 2)],
+)
+@pytest.mark.parametrize("width", [9, 37])
+def test_depthwise_layer(taps, stride, dilation, width):
+    rng = random.Random(taps * width + stride)
+    window, channels = (rng.choice([1, 3, 5]), taps), rng.choice([16, 21, 72])
+    sliding = any_sliding(rng, window, stride, dilation)
+    image, weight = (2, channels, 11, width), (channels, 1, *window)
+    assert "depthwise" in kernels_of(served_layer(rng, image, weight, sliding, channels))
+
+
+def winograd_geometry(rng):
+    before, after = (tuple(rng.choices([0, 1, 1, 3], k=2)) for _ in range(2))
+    image = rng.choice([1, 3]), rng.choice([32, 37, 70]), rng.randrange(6, 24), rng.randrange(6, 24)
+    return image, (rng.choice([16, 21, 72]), image[1], 3, 3), Sliding((1, 1), (1, 1), before, after)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_winograd_layer(seed):
+    rng = random.Random(seed)
+    assert "winograd" in kernels_of(served_layer(rng, *winograd_geometry(rng)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_winograd_and_its_gradients(seed):
+    image, weight, sliding = winograd_geometry(random.Random(seed))
+    geometry = {"sliding": sliding, "groups": 1}
+
+    def all_three(x, w, bias, dy):
+        return (
+            ir.relu(fused.conv(x, w, bias, **geometry)),
+            fused.conv_input_grad(dy, w, image=image[2:], **geometry),
+            fused.conv_weight_grad(x, dy, window=(3, 3), **geometry),
+        )
+
+    result = (image[0], weight[0], *sliding.positions(image[2:], (3, 3)))
+    kernels = kernels_of(checked(all_three, image, weight, weight[:1], result))
+    assert (kernels.count("winograd"), kernels.count("winograd_weight_grad")) == (2, 1)
+
+
+@pytest.mark.parametrize(("side", "patches"), [(6, "F(2x2, 3x3)"), (40, "F(4x4, 3x3)")])
+def test_a_served_layer_has_the_patches_that_suit_its_size(side, patches):
+    sliding = Sliding((1, 1), (1, 1), (1, 1), (1, 1))
+    compiled = served_layer(random.Random(0), (1, 64, side, side), (64, 64, 3, 3), sliding)
+    assert patches in compiled.executable.statistics().implementations
+
+
+def test_a_trained_convolution_keeps_exact_zeros():
+    """ReLU's gradient depends on them."""
+    x = np.zeros((2, 32, 24, 24), "float32")
+    x[:, :, 10, 10] = np.random.default_rng(0).standard_normal((2, 32))
+    weight = np.random.default_rng(1).standard_normal((32, 32, 3, 3), "float32")
+    geometry = {"sliding": Sliding((1, 1), (1, 1), (1, 1), (1, 1)), "groups": 1}
+    graph = trace(lambda x, w: fused.conv(x, w, **geometry), type_of(x), type_of(weight))
+    compiled = compile_graph(graph)
+    assert "winograd" in kernels_of(compiled)
+    assert np.count_nonzero(compiled.run([x, weight])[0]) == 2 * 32 * 9
+
+
+@pytest.mark.parametrize("instructions", ["AVX2", "SSE41"])
+def test_older_processors(instructions):
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not older_processors"]
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
+    done = subprocess.run(command, env=environment, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
