@@ -1,7 +1,5 @@
 """The CPU's own kernels for depthwise convolution (csrc/cpu/depthwise*.cc)."""
 
-import os  # TUNE
-
 from ..ir import Node, Value, fused
 from ..ir.fused.layers import conv_layer
 from ..ir.weights import is_constant
@@ -21,11 +19,10 @@ def _is_depthwise(node: Node, x: Value, y: Value) -> bool:
 
 @DEPTHWISE.supports(conv_layer)
 def layer(node: Node) -> Request | None:
+    """With fixed sizes, oneDNN prepares once and is then as fast."""
     x, weight, *_ = node.operands
-    if not (_is_depthwise(node, x, node.out) and is_constant(weight)):
+    if isinstance(x.size, int) or not (_is_depthwise(node, x, node.out) and is_constant(weight)):
         return None
-    if os.environ.get("DNNL"):
-        return None  # TUNE
     geometry = {**node.attrs["sliding"]._asdict(), "window": weight.shape[2:]}
     return with_epilogue("depthwise", node, pixels(x), Operand(weight), geometry)
 

@@ -1,6 +1,5 @@
 """The CPU's own kernels for inference (csrc/cpu/tile.h). A new size costs them nothing."""
 
-import os  # TUNE
 from collections.abc import Mapping, Sequence
 
 from ..codegen.memory import Strided
@@ -14,6 +13,7 @@ TILES = Library()
 
 MAX_WINDOW = 64  # one bit for each entry
 MANY_CHANNELS = 8  # fewer may lie apart
+MANY_TERMS = 64  # with fewer, code that oneDNN generates for fixed sizes is faster
 _POINTWISE = Sliding((1, 1), (1, 1), (0, 0), (0, 0))
 
 
@@ -55,10 +55,12 @@ def layer(node: Node) -> Request | None:
         not (is_float32(node) and is_constant(weight) and len(window) == 2)
         or dims.estimate(dims.product(window)) > MAX_WINDOW
         or node.attrs.get("groups", 1) > 1
-        or os.environ.get("DNNL")  # TUNE
     ):
         return None
     few_channels = isinstance(channels, int) and channels < MANY_CHANNELS
+    short_sums = dims.estimate(channels * dims.product(window)) < MANY_TERMS
+    if isinstance(x.size, int) and short_sums and not few_channels:
+        return None
     geometry = {**node.attrs.get("sliding", _POINTWISE)._asdict(), "window": window}
     source = _anywhere(x) if few_channels else pixels(x)
     return with_epilogue("layer", node, source, Operand(weight), geometry)

@@ -2,6 +2,7 @@
 
 from ..ir import Node, Value, dims, fused
 from ..ir.fused.layers import conv_layer
+from ..ir.graph import Op
 from .library import Library, Request, dense
 from .onednn.support import is_float32
 from .tiles import pixels, with_epilogue
@@ -10,7 +11,14 @@ WINOGRAD = Library()
 
 MIN_INPUTS, MIN_OUTPUTS = 32, 16  # with fewer, the transforms cost more than they save
 MAX_FILTERS = 512**2
-FILTERS_FOR_EACH_PIXEL = 512  # with more, the larger transformed weights do
+# With more filters for each pixel, the larger transformed weights do: most where they are stored
+# on every call, and least where they are constant.
+FILTERS_FOR_EACH_PIXEL: dict[Op, int] = {
+    fused.conv: 512,
+    fused.conv_input_grad: 512,
+    fused.conv_weight_grad: 1024,
+    conv_layer: 2048,
+}
 MIN_SIDE = 4
 
 
@@ -20,15 +28,13 @@ def _suits(node: Node, weight: Value, image: Value) -> bool:
     if window != [3, 3] or not sliding.strides == sliding.dilations == (1, 1):
         return False
     batch, _, *sides = map(dims.estimate, image.shape)
-    affordable = FILTERS_FOR_EACH_PIXEL * batch * sides[0] * sides[1]
-    stores_weights = node.op is not fused.conv_weight_grad
-    most = min(MAX_FILTERS, affordable if stores_weights else 2 * affordable)
+    affordable = FILTERS_FOR_EACH_PIXEL[node.op] * batch * sides[0] * sides[1]
     return (
         is_float32(node)
         and node.attrs["groups"] == 1
         and dims.estimate(inputs) >= MIN_INPUTS
         and dims.estimate(outputs) >= MIN_OUTPUTS
-        and dims.estimate(inputs * outputs) <= most
+        and dims.estimate(inputs * outputs) <= min(MAX_FILTERS, affordable)
         and min(sides) >= MIN_SIDE
     )
 

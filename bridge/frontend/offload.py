@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from .. import flags, ir
-from ..backends.backend import OPTIONAL_PASSES, Backend
+from ..backends.backend import OPTIONAL_PASSES, RECOMPUTATION, Backend
 from ..backends.devices import backend_for
 from ..backends.library import Library
 from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
@@ -228,7 +228,7 @@ def require_kernels(graph: Graph, cluster: Cluster, library: Library) -> None:
 
 
 def is_denied(op: str, settings: flags.Settings) -> bool:
-    return _plain(op) in map(_plain, settings.deny - set(OPTIONAL_PASSES))
+    return _plain(op) in map(_plain, settings.deny - {*OPTIONAL_PASSES, RECOMPUTATION})
 
 
 def _plain(op: str) -> str:

@@ -54,8 +54,7 @@ class Layer : public Kernel {
         weights_(in_panels(spec.operand("weight"))),
         inputs_(x_.shape[1]),
         terms_(inputs_ * product(spec.dims("window"))),
-        parts_(Split::at_most(std::clamp<int64_t>(kWeightsInTask / terms_ / kPanel, 2, 4) * kPanel,
-                              out_.shape[1], kPanel)),
+        parts_(split_outputs()),
         blocks_(split_pixels()),
         epilogue_(spec),
         zeros_(inputs_) {
@@ -94,6 +93,13 @@ class Layer : public Kernel {
   }
 
  private:
+  Split split_outputs() const {
+    const bool reuses_weights = product(out_.shape) > kRows * out_.shape[1];
+    const int64_t fitting =
+        std::clamp(kWeightsInTask / terms_ / kPanel * kPanel, 2 * kPanel, kColumns);
+    return Split::at_most(reuses_weights ? fitting : kColumns, out_.shape[1], kPanel);
+  }
+
   // Threads that share out the pixels keep them in their own caches, but each reads all weights.
   Split split_pixels() const {
     const int64_t pixels = product(out_.shape) / parts_.total, threads = omp_get_max_threads();
@@ -113,7 +119,8 @@ class Layer : public Kernel {
       const Range pixels = blocks_[task / parts_.parts], part = parts_[task % parts_.parts];
       if (std::exchange(located, pixels.first) != pixels.first) locate(pixels, windows);
       const Range next = parts_[(task + 1) % parts_.parts];
-      Lookahead ahead(weights + next.first * terms_, next.count * terms_,
+      const bool fits = pixels.count > kRows && next.count * terms_ <= 2 * kWeightsInTask;
+      Lookahead ahead(weights + next.first * terms_, fits ? next.count * terms_ : 0,
                       tiles_in<kLanes>(pixels.count, part.count) * terms_);
       for_each_tile<kLanes>(
           pixels.count, part.count, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
@@ -145,8 +152,11 @@ class Layer : public Kernel {
     for (const float* const first_entry = weights.data; any; any &= any - 1) {
       const int entry = __builtin_ctzll(any);
       const float* const start = x + entries_[entry];
-      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
-        rows[i] = windows[i].inside >> entry & 1 ? start + windows[i].offset : zeros_.data();
+      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) rows[i] = start + windows[i].offset;
+      if (!(all >> entry & 1)) {
+        BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
+          if (!(windows[i].inside >> entry & 1)) rows[i] = zeros_.data();
+        }
       }
       weights.data = first_entry + entry * inputs_ * kPanel;
       tile.add_products([&](int i, int64_t k) BRIDGE_INLINE { return rows[i][k]; }, weights,
@@ -154,7 +164,7 @@ class Layer : public Kernel {
     }
   }
 
-  void locate(const Range& pixels, Window* windows) const {
+  BRIDGE_INLINE void locate(const Range& pixels, Window* windows) const {
     const int64_t height = out_.shape[2], width = out_.shape[3];
     int64_t column = pixels.first % width, row = pixels.first / width % height;
     for (int64_t i = 0, image = pixels.first / width / height; i < pixels.count; ++i) {

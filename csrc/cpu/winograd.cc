@@ -195,7 +195,6 @@ int64_t estimated_cost(const KernelSpec& spec, int64_t side) {
 
 std::unique_ptr<Kernel> make_winograd(const KernelSpec& spec) {
   bool larger = estimated_cost(spec, 4) < estimated_cost(spec, 2);
-  if (getenv("SIDE")) larger = atoi(getenv("SIDE")) == 4;  // TUNE
   if (larger && spec.setting<int64_t>("largest_side") >= 4) {
     return std::make_unique<Winograd<4>>(spec);
   }

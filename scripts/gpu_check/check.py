@@ -1,6 +1,7 @@
 """Replays packed graphs on the GPU against NumPy, and times training steps beside PyTorch."""
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -49,7 +50,7 @@ class Packed:
             assert error <= MODEL_TOLERANCE * norm, f"off by {error / norm:.2g} of its norm"
         else:
             tolerance = self.about["tolerance"] * (1e-6 if actual.dtype == np.float64 else 1)
-            tolerance = max(tolerance, TF32_TOLERANCE) if precision == "tf32" else tolerance
+            tolerance = max(tolerance, TF32_TOLERANCE) if precision != "fp32" else tolerance
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
             np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale)
 
@@ -68,7 +69,8 @@ def replay(folder: Path, precision: str) -> bool:
     replays = backend.device.replays
     for row, compiled in zip(rows, compile_together(backend, rows), strict=True):
         try:
-            expected = row.results(lambda inputs, row=row: evaluate(row.graph, inputs))
+            graph = backend.optimize(row.graph) if backend.bfloat16 else row.graph  # its roundings
+            expected = row.results(functools.partial(evaluate, graph))
             first, second = row.results(compiled.run), row.results(compiled.run)
             for actual, again, wanted in zip(first, second, expected, strict=True):
                 row.compare(actual, wanted, precision)
@@ -128,6 +130,7 @@ def main() -> bool:
     if options.action == "replay":
         # ResNet-50's gradients at so small a batch amplify the rounding of TF32 beyond any bound.
         runs = [(g, p) for g in options.groups for p in PRECISIONS if (g, p) != ("models", "tf32")]
+        runs += [("paths", "bf16")] if "paths" in options.groups else []
         passed = [replay(options.bundle / group, precision) for group, precision in runs]
     elif options.rehearse:
         with stand_in.setting("executing", False):

@@ -13,14 +13,16 @@ from paddle_bridge.ir import Sliding, fused
 from paddle_bridge.ir.fused.epilogue import ACTIVATIONS
 from paddle_bridge.ir.fused.layers import conv_layer
 from support.graphs import check_compiled, compile_graph, constant, kernels_of, trace, type_of
+from support.random_graphs import BATCH
 
 SEEDS = range(12)
 
 
-def checked(function, *shapes, seed=0):
-    rng = np.random.default_rng(seed)
+def checked(function, *shapes, open_batch=False):
+    rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
-    graph = trace(function, *map(type_of, arrays))
+    stated = ((BATCH, *shape[1:]) if open_batch else shape for shape in shapes)
+    graph = trace(function, *((ir.DType.float32, shape) for shape in stated))
     compiled = compile_graph(graph)
     check_compiled(compiled, graph, arrays)
     return compiled
@@ -36,7 +38,7 @@ def served_layer(rng, image, weight, sliding, groups=1):
         operands = x, constant(weights), constant(bias), rng.choice([residual, None])
         return conv_layer(*operands, sliding=sliding, groups=groups, **steps)
 
-    return checked(layer, image, result)
+    return checked(layer, image, result, open_batch=True)
 
 
 def any_sliding(rng, window, stride, dilation):

@@ -6,7 +6,7 @@ import pytest
 
 from paddle_bridge.backends.gpu import GpuBackend, sources_of
 from support import recordings
-from support.graphs import check_compiled, kernels_of
+from support.graphs import check_compiled, check_in_bfloat16, kernels_of
 
 CUDNN_OPS = "conv conv_input_grad conv_weight_grad batch_norm batch_norm_grad max_pool avg_pool"
 
@@ -53,9 +53,13 @@ def test_paths_that_only_the_gpu_has(gpu, precision, subtests):
         assert uses_cudnn(compiled) == (expected and gpu.has_cudnn), row.label
 
 
+def test_bfloat16(gpu, cudnn):
+    assert check_in_bfloat16(GpuBackend(precision="bf16"), recordings.of_gpu_paths()) == 6
+
+
 def test_cudnn_has_engines_for_resnet50(gpu, cudnn):
     step = recordings.of_training_step("train-resnet50", (64, 3, 224, 224))
-    for precision in ("fp32", "tf32"):
+    for precision in ("fp32", "tf32", "bf16"):
         [compiled] = compile_together(gpu, [step], precision)
         with gpu.setting("executing", False):
             assert compiled.run(step.arrays) is not None

@@ -54,7 +54,7 @@ def test_a_convolution_absorbs_all_that_follows(name, fixed, tmp_path):
     kernels = served_kernels(net, tmp_path, [normal(2, 5, 7, 9), 3 * normal(2, 24, 7, 9)], fixed)
     assert len([kernel for kernel in kernels if kernel != "loop"]) == 2
     assert kernels.count("loop") <= 1  # the result's layout
-    assert kernels[0] == ("onednn.conv" if fixed or "gelu" in name else "layer")
+    assert kernels[0] == "layer"
 
 
 @open_and_fixed_sizes
@@ -125,7 +125,7 @@ def test_convolutions_of_every_kind_at_any_size(convolutions):
         predictor = create(files)
         for batch, height, width in [(1, 2, 2), (3, 5, 7), (2, 23, 30), (1, 2, 101)]:
             assert_matches(net, predictor, normal(batch, 16, height, width))
-    assert (activity.kernels.count("layer"), activity.kernels.count("winograd")) == (12, 2)
+    assert [activity.kernels.count(k) for k in ("layer", "depthwise", "winograd")] == [10, 2, 2]
     assert activity.segments[0]["variants"] == 1
 
 

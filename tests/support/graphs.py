@@ -52,8 +52,8 @@ def type_of(array):
     return ir.DType(array.dtype.name), array.shape
 
 
-def compile_graph(graph, skip=(), target=None, precision="fp32"):
-    return CpuBackend(thread_count(None), target, precision).compile(graph, skip)
+def compile_graph(graph, skip=(), target=None):
+    return CpuBackend(thread_count(None), target).compile(graph, skip)
 
 
 def kernels_of(compiled):
@@ -87,6 +87,17 @@ def check_compiled(compiled, graph, arrays, tolerance=TOLERANCE):
         actual = outputs_and_inputs(compiled.run, arrays, at_start)
         for i, pair in enumerate(zip(actual, expected, strict=True)):
             assert_close(*pair, tolerance, f"result {i} of {kernels_of(compiled)}")
+
+
+def check_in_bfloat16(backend, rows):
+    """Against the same roundings in NumPy. Returns how many of the rows have any."""
+    count = 0
+    for row in rows:
+        rounding = backend.optimize(row.graph)
+        if any(value.dtype is ir.bfloat16.BITS for value in rounding.uses):
+            check_compiled(backend.compile(row.graph), rounding, row.arrays, row.tolerance)
+            count += 1
+    return count
 
 
 def check_graph(graph, arrays, tolerance=TOLERANCE):

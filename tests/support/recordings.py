@@ -103,6 +103,10 @@ def of_gpu_paths():
         saved = y.mean, y.inv_std, scale
         return *y, *fused.batch_norm_grad(x, dy, *saved, frozen=False, libraries=libraries)
 
+    def gradients(x, weight, dy):
+        dx = fused.conv_input_grad(dy, weight, image=x.shape[2:], **plain)
+        return dx, fused.conv_weight_grad(x, dy, window=weight.shape[2:], **plain)
+
     def top(x):
         return ir.argsort(x, 5, descending=True), ir.argsort(x, x.shape[-1], descending=False)
 
@@ -146,6 +150,7 @@ def of_gpu_paths():
             )
             for name in ("", "relu", "hardswish")
         ),
+        row("convolution's gradients", gradients, images[0], (16, 8, 3, 3), (4, 16, 9, 7)),
         row(
             "product with bias and relu",
             lambda *xs: fused.linear(*xs, activation="relu"),

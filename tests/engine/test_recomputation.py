@@ -1,0 +1,46 @@
+"""Activations that are computed again for their gradients, instead of being kept."""
+
+import numpy as np
+from paddle import nn
+
+from support import dygraph
+from support.graphs import assert_close
+from support.models import batch, classifier
+from support.programs import bridged
+
+
+def deep_net():
+    def block():
+        return nn.Conv2D(16, 16, 1, bias_attr=False), nn.BatchNorm2D(16), nn.Silu()
+
+    layers = (layer for _ in range(8) for layer in block())
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(16, 10))
+
+
+def test_a_step_takes_less_memory_and_gives_the_same_weights():
+    program = classifier(deep_net, batch(8, 16, 32, 32))
+
+    def step(**options):
+        session = program.start()
+        with bridged(**options) as activity:
+            session.run()
+        return session.state(), activity.segments[0]["arena_bytes"]
+
+    (weights, memory), (expected, memory_without) = step(), step(deny="recomputation")
+    assert memory < 0.75 * memory_without
+    for name, weight in weights.items():
+        assert_close(weight, expected[name], what=name)
+
+
+def test_an_activation_is_recomputed_from_the_weights_that_it_had():
+    def scenario():
+        model = deep_net()
+        for _ in range(4):
+            out = model(dygraph.tensor(8, 16, 32, 32))
+            for norm in model[1:-3:3]:
+                norm.bias.set_value(norm.bias.numpy() + np.float32(0.25))
+            (out * out).mean().backward()
+            gradients = dygraph.gradients(model)
+        return gradients
+
+    dygraph.assert_same_as_paddle(scenario)
