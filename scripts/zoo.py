@@ -6,6 +6,7 @@ Each sample gets a forked process, and a line in the results. See docs/zoo.md.
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import signal
@@ -33,6 +34,7 @@ Result = dict[str, Any]
 TOLERANCE = 1e-4  # of a tensor's largest element
 # An error is put down to rounding if it is within SLACK times the effect of one of these on Paddle.
 JITTERS, SLACK = (1e-6, -2e-6, 3e-6), 3
+FORK = multiprocessing.get_context("fork")
 FAULTS = ("wrong", "crash", "warning", "bridge over the cap")
 
 
@@ -67,7 +69,7 @@ def stages(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
         yield plan(sample) | {"status": "planned"}
         return
     if sample.elements() > options.million_elements * 1e6:
-        yield {"status": "too large"}
+        yield plan(sample) | {"status": "too large"}
         return
     stock = sample.runner()
     expected = stock()
@@ -117,9 +119,8 @@ def child(folder: Path, options: argparse.Namespace, pipe: Any) -> None:
 
 
 def examine(folder: Path, options: argparse.Namespace) -> Result:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=child, args=(folder, options, writer))
+    reader, writer = FORK.Pipe(duplex=False)
+    process = FORK.Process(target=child, args=(folder, options, writer))
     started, result = time.perf_counter(), {"status": "stock fails"}
     process.start()
     writer.close()
@@ -136,6 +137,19 @@ def examine(folder: Path, options: argparse.Namespace) -> Result:
     if "warning" in result and result["status"] not in FAULTS:
         result |= {"status": "warning", "detail": result.pop("warning")}
     return result | {"seconds": round(time.perf_counter() - started, 2)}
+
+
+def work_through(names: list[str], core: int, options: argparse.Namespace) -> None:
+    """On one core, so that the bridge has a single thread, as stock Paddle does."""
+    os.sched_setaffinity(0, [core])
+    with options.results.open("a") as file:
+        for name in names:
+            result = {"sample": name} | examine(options.samples / name, options)
+            print(json.dumps(result) + "\n", end="", file=file, flush=True)
+
+
+def read(results: Path) -> list[Result]:
+    return [json.loads(line) for line in results.read_text().splitlines()]
 
 
 def summarise(results: list[Result]) -> None:
@@ -176,16 +190,23 @@ def main() -> None:
     options = parser.parse_args()
 
     paddle.enable_static()
-    with options.results.open("a+") as file:
-        file.seek(0)
-        results = {result["sample"]: result for result in map(json.loads, file)}
-        folders = sorted(model.parent for model in options.samples.rglob("model.py"))
-        random.Random(0).shuffle(folders)  # so that an unfinished run is a fair sample
-        for folder in () if options.summary else folders:
-            if (name := str(folder.relative_to(options.samples))) not in results:
-                results[name] = {"sample": name} | examine(folder, options)
-                print(json.dumps(results[name]), file=file, flush=True)
-    summarise(list(results.values()))
+    options.results.touch()
+    done = {result["sample"] for result in read(options.results)}
+    names = sorted(
+        str(f.parent.relative_to(options.samples)) for f in options.samples.rglob("model.py")
+    )
+    random.Random(0).shuffle(names)  # so that an unfinished run is a fair sample
+    names = [name for name in names if name not in done and not options.summary]
+    cores = sorted(os.sched_getaffinity(0))
+    workers = [
+        FORK.Process(target=work_through, args=(names[i :: len(cores)], core, options))
+        for i, core in enumerate(cores)
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    summarise(read(options.results))
 
 
 if __name__ == "__main__":

@@ -65,11 +65,11 @@ class Backend(abc.ABC):
     def compile_loop(self, kernel: LoopKernel) -> Call: ...
 
     def optimize(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Graph:
-        """`skip` has optional passes, and the kernels or source ops to run as loops instead."""
+        """`skip` has optional passes, kernels to do without, and source ops to run as loops."""
+        library = self.library.without(skip)
 
         def has_kernel(node: Node) -> bool:
-            request = self.library.request(node)
-            return request is not None and {request.kernel, *node.origins}.isdisjoint(skip)
+            return library.request(node) is not None and set(node.origins).isdisjoint(skip)
 
         def run(name: str, graph: Graph) -> Graph:
             return graph if name in skip else OPTIONAL_PASSES[name](graph)
@@ -90,7 +90,7 @@ class Backend(abc.ABC):
     def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
         source = graph if flags.current().check else None
         graph = self.optimize(graph, skip)
-        library = Library(self.library, BUILTIN)
+        library = Library(self.library.without(skip), BUILTIN)
         graph = graph if RECOMPUTATION in skip else recompute(graph, library)
         lowered = lower(graph, library)
         ordered = schedule(lowered)

@@ -41,7 +41,7 @@ def split(
     joint = backend.optimize(joint, skip)
     arguments = joint.inputs[: len(joint.inputs) - seeds]
     forward = replace(joint, inputs=arguments, outputs=joint.outputs[:results])
-    library = Library(BUILTIN, backend.library)
+    library = Library(backend.library.without(skip), BUILTIN)
     repeated = set() if RECOMPUTATION in skip else recomputation.choose(joint, library).values
     places = {v: at for v, at in lower(joint, library).places.items() if v not in repeated}
     with ir.tracing():

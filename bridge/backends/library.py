@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -59,6 +59,12 @@ class Library:
     def __init__(self, *parts: Library) -> None:
         self._parts = parts
         self._support: dict[Op, Support] = {}
+        self._denied: Container[object] = ()
+
+    def without(self, kernels: Container[object]) -> Library:
+        rest = Library(*(part.without(kernels) for part in self._parts))
+        rest._support, rest._denied = self._support, kernels
+        return rest
 
     def supports(self, *ops: Op) -> Callable[[Support], Support]:
         """Decorates a function that asks for a kernel, or answers None to have `op` decomposed."""
@@ -73,13 +79,10 @@ class Library:
         if node.op not in self._support:
             return next(filter(None, (part.request(node) for part in self._parts)), None)
         request = self._support[node.op](node)
-        if (
-            request
-            and not request.accepts_empty
-            and any(x.value.size == 0 for x in request.operands)
-        ):
+        if request is None or request.kernel in self._denied:
             return None
-        return request
+        is_empty = any(x.value.size == 0 for x in request.operands)
+        return None if is_empty and not request.accepts_empty else request
 
     def requests(self, graph: Graph) -> dict[Node, Request]:
         return {node: request for node in graph.nodes if (request := self.request(node))}

@@ -5,12 +5,12 @@
 Each figure is the first training step less the second, so it includes making oneDNN's primitives.
 """
 
-import os
-import subprocess
+import json
 import sys
 import tempfile
 import time
 
+from processes import BRIDGE, Figures, figures_of, show
 from workloads import WORKLOADS, Workload
 
 DEPTHS = (20, 200)
@@ -41,17 +41,20 @@ def measure(name: str) -> None:
         step()
         seconds.append(time.perf_counter() - start)
     report = paddle_bridge.report()
-    offloaded = "{ops_offloaded} of {ops_total} ops".format(**report)
-    label = f"{name} blocks" if name.isdigit() else name
-    print(f"{label:16} {offloaded:20} {seconds[0] - seconds[1]:6.2f} s", flush=True)
+    ops = {"ops": report["ops_total"], "offloaded": report["ops_offloaded"]}
+    print(json.dumps({"seconds": seconds[0] - seconds[1], **ops}))
 
 
-def main() -> None:
-    for name in ("train-resnet50", *map(str, DEPTHS)):
+def results() -> dict[str, Figures]:
+    found = {}
+    for label, name in {
+        "ResNet-50": "train-resnet50",
+        **{f"{n} blocks": n for n in DEPTHS},
+    }.items():
         with tempfile.TemporaryDirectory() as empty:
-            env = os.environ | {"FLAGS_use_bridge": "1", "XDG_CACHE_HOME": empty}
-            subprocess.run([sys.executable, "-W", "ignore", __file__, name], env=env, check=True)
+            found[label] = figures_of(__file__, name, **BRIDGE, XDG_CACHE_HOME=empty)
+    return found
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1]) if sys.argv[1:] else main()
+    measure(sys.argv[1]) if sys.argv[1:] else show({"compilation": results()})

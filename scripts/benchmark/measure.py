@@ -8,7 +8,6 @@ The Paddle runners know nothing of the bridge: only the environment turns it on.
 import importlib.util
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -18,9 +17,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from processes import THREADS, memory_mb
 from workloads import WARM_UP, WORKLOADS, Workload
 
-THREADS = len(os.sched_getaffinity(0))
 CACHE = Path.home() / ".cache" / "paddle-bridge-benchmark"
 Step = Callable[[], object]
 
@@ -184,13 +183,19 @@ RUNNERS: dict[str, Callable[[Workload], Step]] = {
     "openvino": openvino,
     "onnxruntime": onnxruntime,
 }
+FRAMEWORKS = {
+    name: name.partition(".")[0] for name in ("torch", "torch.compile", "openvino", "onnxruntime")
+}
 
 
 def main(workload: str, runner: str) -> None:
     work = WORKLOADS[workload]
     if runner == "export":
-        return export(work)
+        export(work)
+        return print(json.dumps({"saved": 1}))
     start = time.perf_counter()
+    importlib.import_module(FRAMEWORKS.get(runner, "paddle"))
+    imported = memory_mb("VmRSS")
     step = RUNNERS[runner](work)
     step()
     first = time.perf_counter() - start
@@ -203,9 +208,9 @@ def main(workload: str, runner: str) -> None:
         times.append(time.perf_counter() - start)
     if not np.isfinite(result).all():
         raise SystemExit("the result is not finite")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    memory = {"peak_mb": memory_mb("VmHWM"), "import_mb": imported}
     typical = statistics.mean(times) if work.new_widths else statistics.median(times)
-    print(json.dumps({"ms": 1e3 * typical, "first_s": first, "peak_mb": peak}))
+    print(json.dumps({"ms": 1e3 * typical, "first_s": first, **memory}))
 
 
 if __name__ == "__main__":

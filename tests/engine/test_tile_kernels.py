@@ -21,7 +21,7 @@ SEEDS = range(12)
 def checked(function, *shapes, open_batch=False):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
-    stated = ((BATCH, *shape[1:]) if open_batch else shape for shape in shapes)
+    stated = ((BATCH.dim, *shape[1:]) if open_batch else shape for shape in shapes)
     graph = trace(function, *((ir.DType.float32, shape) for shape in stated))
     compiled = compile_graph(graph)
     check_compiled(compiled, graph, arrays)
@@ -104,6 +104,13 @@ def test_a_served_layer_has_the_patches_that_suit_its_size(side, patches):
     sliding = Sliding((1, 1), (1, 1), (1, 1), (1, 1))
     compiled = served_layer(random.Random(0), (1, 64, side, side), (64, 64, 3, 3), sliding)
     assert patches in compiled.executable.statistics().implementations
+
+
+def test_a_denied_kernel_gives_way_to_the_next():
+    image, weight, sliding = winograd_geometry(random.Random(0))
+    types = ((ir.DType.float32, shape) for shape in (image, weight))
+    graph = trace(lambda x, w: fused.conv(x, w, sliding=sliding, groups=1), *types)
+    assert "onednn.conv" in kernels_of(compile_graph(graph, skip=["winograd"]))
 
 
 def test_a_trained_convolution_keeps_exact_zeros():

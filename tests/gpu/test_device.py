@@ -12,6 +12,7 @@ import pytest
 
 import paddle_bridge
 from paddle_bridge import ir
+from paddle_bridge.backends.backend import Compiled
 from paddle_bridge.backends.gpu import GpuBackend
 from paddle_bridge.ir import DType, dims
 from support import host_gpu, models
@@ -115,8 +116,9 @@ def test_threads_take_turns_and_timing_works(backend):
 def test_a_plan_from_disk_brings_its_kernels(backend):
     graph = trace(lambda x: ir.argsort(x * 1.25, 2, descending=True), (DType.float32, (2, 9)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(GpuBackend, "load", lambda self, *saved: pickle.dumps(saved))
-        saved = backend.compile(graph)
+        patch.setattr(GpuBackend, "load", lambda self, plan, kernels: Compiled(None, kernels, plan))
+        unloaded = backend.compile(graph)
+    saved = pickle.dumps((unloaded.plan, unloaded.kernels))
     check_compiled(backend.load(*pickle.loads(saved)), graph, [np.eye(2, 9, dtype="float32")])
 
 

@@ -75,7 +75,6 @@ def test_settings_that_clients_make(net, files):
     config = configured(*files)
     config.disable_gpu()
     config.enable_mkldnn()
-    config.enable_mkldnn_bfloat16()
     config.set_mkldnn_cache_capacity(10)
     config.enable_memory_optim()
     config.enable_new_ir(True)

@@ -8,8 +8,10 @@ from .support import Format, is_image_of_float32, supports
 _KNOWN_INPUTS = {"x", "dy", "weight", "bias"}
 
 
-def _fills_tensor_cores(node: Node) -> bool:
-    """What cuDNN's engines from bfloat16 to float32 need."""
+def _has_engine_in_bfloat16(node: Node) -> bool:
+    """Fewer of cuDNN's engines give float32 from bfloat16."""
+    if node.op is fused.conv_input_grad and max(node.attrs["sliding"].strides) > 1:
+        return False
     channels = (value.shape[1] for value in (*node.operands[:2], node.out))
     return node.attrs["groups"] == 1 and node.out.rank <= 4 and all(n % 8 == 0 for n in channels)
 
@@ -26,7 +28,7 @@ def convolution(node: Node, layout: Format) -> Request | None:
         or inputs.keys() - _KNOWN_INPUTS
     ):
         return None
-    if node.operands[0].dtype is bfloat16.BITS and not _fills_tensor_cores(node):
+    if node.operands[0].dtype is bfloat16.BITS and not _has_engine_in_bfloat16(node):
         return None
     return Request(
         f"cudnn.{node.op.name}",

@@ -46,4 +46,6 @@ def is_aligned(place: Strided) -> bool:
 
 def is_image_of_float32(node: Node) -> bool:
     """With one to three spatial axes. A convolution's operands may be bfloat16."""
-    return 3 <= node.operands[0].rank <= 5 and node.out.dtype is DType.float32
+    return 3 <= node.operands[0].rank <= 5 and all(
+        result.dtype is DType.float32 for result in node.outputs.values()
+    )
