@@ -12,10 +12,9 @@ def _at_least_1d(x: Value) -> Value:
     return x.reshape(x.shape or (1,))
 
 
-@translates("topk")
-def topk(x: Value, *, k: Dim, axis: int, largest: bool) -> Outputs:
+def _ranked(x: Value, k: Dim, axis: int, descending: bool, method: str) -> Outputs:
     rows = ir.move_axis(_at_least_1d(x), axis, -1)
-    indices = ir.argsort(rows, k, descending=largest)
+    indices = ir.argsort(rows, k, descending=descending, method=method)
     results = {"out": ir.gather(rows, indices, -1), "indices": indices}
     return {
         name: ir.move_axis(result, -1, axis) if x.rank else result.reshape(())
@@ -23,10 +22,15 @@ def topk(x: Value, *, k: Dim, axis: int, largest: bool) -> Outputs:
     }
 
 
+@translates("topk")
+def topk(x: Value, *, k: Dim, axis: int, largest: bool, sorted: bool = True) -> Outputs:
+    return _ranked(x, k, axis, largest, "top" if sorted else "select")
+
+
 @translates("argsort")
-def argsort(x: Value, *, axis: int, descending: bool) -> Outputs:
+def argsort(x: Value, *, axis: int, descending: bool, stable: bool = False) -> Outputs:
     rows = _at_least_1d(x)
-    return topk(x, k=rows.shape[rows.axis(axis)], axis=axis, largest=descending)
+    return _ranked(x, rows.shape[rows.axis(axis)], axis, descending, "stable" if stable else "sort")
 
 
 @translates("topk_grad", "argsort_grad")

@@ -16,7 +16,10 @@ def check(node: Node) -> Request:
 @BUILTIN.supports(primitives.ARGSORT)
 def argsort(node: Node) -> Request:
     inputs, outputs = {"x": dense(node.operands[0])}, {"out": dense(node.out)}
-    settings = {"descending": int(node.attrs["descending"])}
+    settings = {
+        "descending": int(node.attrs["descending"]),
+        "method": node.attrs.get("method", "stable"),
+    }
     return Request("argsort", inputs, outputs, settings=settings, accepts_empty=True)
 
 

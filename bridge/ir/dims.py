@@ -197,14 +197,31 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
     quotient, rest = _long_division(a, b)
     if isinstance(rest, int) and isinstance(b, int):
         return quotient + rest // b
-    if rest == 0 or (is_nonnegative(rest) and is_nonnegative(b - 1 - rest)):
+    if _is_below(rest, b):
         return quotient
+    if (in_steps := _without_fastest_index(rest, b)) is not None:
+        return quotient + in_steps
     if len(terms(rest)) > len(terms(a)):
         quotient, rest = 0, a
     if isinstance(b, int):
         whole, part = divmod(terms(rest).get((), 0), b)
         quotient, rest = quotient + whole, rest - terms(rest).get((), 0) + part
     return quotient + _dim(Call("floordiv", rest, b))
+
+
+def _is_below(dim: Dim, bound: Dim) -> bool:
+    return dim == 0 or (is_nonnegative(dim) and is_nonnegative(bound - 1 - dim))
+
+
+def _without_fastest_index(a: Dim, b: Dim) -> Dim | None:
+    """`(i + n * j) // (n * m)` is `j // m` for `i < n`, which keeps loops over `i` linear."""
+    for symbol in sorted(symbols(a)):
+        n = symbol.extent
+        if n is not None and n not in (0, 1) and coefficient(a, symbol) == 1:
+            (j, i), (m, left_over) = _long_division(a, n), _long_division(b, n)
+            if left_over == 0 and m != 0 and is_nonnegative(m) and _is_below(i, n):
+                return j // m
+    return None
 
 
 def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:

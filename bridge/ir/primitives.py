@@ -52,8 +52,13 @@ def SCATTER_ROWS(
 
 
 @Primitive
-def ARGSORT(x: Type, *, count: Dim, descending: bool) -> Type:
-    """The first `count` positions in sorted order along the last axis. Stable; NaN is largest."""
+def ARGSORT(x: Type, *, count: Dim, descending: bool, method: str = "stable") -> Type:
+    """The first `count` positions in sorted order along the last axis. NaN is largest.
+
+    Unless `method` is "stable", equal elements come in any order, and with "select" all do. The
+    CPU then gives Paddle's order (csrc/cpu/sort.cc).
+    """
+    expect(method in ("stable", "sort", "top", "select"), f"cannot sort by {method}")
     for margin in (count, x.shape[-1] - count):
         assume_nonnegative(margin, f"cannot take {count} of {x.shape[-1]} elements")
     return Type(DType.int64, views.replaced(x.shape, -1, count))
@@ -119,8 +124,8 @@ def scatter_rows(base: Value, rows: Value, updates: Value, *, accumulate: bool) 
     )
 
 
-def argsort(x: Value, count: Dim, *, descending: bool) -> Value:
-    return ARGSORT(x, count=count, descending=descending)
+def argsort(x: Value, count: Dim, *, descending: bool, method: str = "stable") -> Value:
+    return ARGSORT(x, count=count, descending=descending, method=method)
 
 
 def first_position(found: Value, axis: int) -> Value:

@@ -8,18 +8,28 @@
 namespace bridge {
 namespace {
 
-// NaN is the largest value, and ties keep their order.
+// Each is the standard algorithm that Paddle uses for the case, so ties come out as they do there.
+enum class Method { kStable, kSort, kTop, kSelect };
+const std::map<std::string, Method> kMethods = {{"stable", Method::kStable},
+                                                {"sort", Method::kSort},
+                                                {"top", Method::kTop},
+                                                {"select", Method::kSelect}};
+
 template <typename T>
 void rank_row(const void* data, int64_t row, int64_t length, int64_t count, bool descending,
-              int64_t* order) {
+              Method method, int64_t* order) {
   const T* values = static_cast<const T*>(data) + row * length;
-  auto less = [](T a, T b) { return a < b || (b != b && a == a); };
-  std::iota(order, order + length, 0);
-  std::partial_sort(order, order + count, order + length, [&](int64_t i, int64_t j) {
-    if (less(values[i], values[j])) return !descending;
-    if (less(values[j], values[i])) return descending;
-    return i < j;
-  });
+  const auto precedes = [&](int64_t i, int64_t j) {  // NaN is the largest value
+    const T a = values[descending ? j : i], b = values[descending ? i : j];
+    return a < b || (b != b && a == a);
+  };
+  int64_t* const end = order + length;
+  std::iota(order, end, 0);
+  if (method == Method::kStable) return std::stable_sort(order, end, precedes);
+  if (method == Method::kSort) return std::sort(order, end, precedes);
+  if (64 * count < length) return std::partial_sort(order, order + count, end, precedes);
+  std::nth_element(order, order + count - 1, end, precedes);
+  if (method == Method::kTop) std::sort(order, order + count - 1, precedes);
 }
 
 using RankRow = decltype(&rank_row<float>);
@@ -36,7 +46,8 @@ class Argsort : public Kernel {
       : x_(spec.operand("x")),
         out_(spec.operand("out")),
         rank_row_(kRankRow.at(x_.dtype)),
-        descending_(spec.setting<int64_t>("descending")) {}
+        descending_(spec.setting<int64_t>("descending")),
+        method_(kMethods.at(spec.setting<std::string>("method"))) {}
 
   size_t scratch_bytes() const override {
     return omp_get_max_threads() * x_.shape.back() * sizeof(int64_t);
@@ -51,7 +62,7 @@ class Argsort : public Kernel {
     parallel_for(size / length, size * kWorkPerElement, [&](int64_t begin, int64_t end) {
       int64_t* order = reinterpret_cast<int64_t*>(scratch) + omp_get_thread_num() * length;
       for (int64_t row = begin; row < end; ++row) {
-        rank_row_(operands[x_.slot], row, length, count, descending_, order);
+        rank_row_(operands[x_.slot], row, length, count, descending_, method_, order);
         std::copy_n(order, count, out + row * count);
       }
     });
@@ -62,6 +73,7 @@ class Argsort : public Kernel {
   const Layout out_;
   const RankRow rank_row_;
   const bool descending_;
+  const Method method_;
 };
 
 const Registered<Argsort> argsort("argsort");

@@ -11,6 +11,15 @@ bool is_fast(const dnnl::primitive_desc_base& description) {
   return description && std::string_view(description.impl_info_str()).substr(0, 3) != "ref";
 }
 
+// Rows that lie a multiple of a page apart compete for a few sets of the cache. oneDNN sees that,
+// and copies them, only if the distance is a power of two.
+bool thrashes(const Layout& a, const Layout& b) {
+  constexpr int64_t kFloatsInPage = 1024, kRowsThatRepayCopying = 24;
+  const int64_t distance = b.strides[0];
+  return distance % kFloatsInPage == 0 && (distance & (distance - 1)) != 0 &&
+         a.shape[0] >= kRowsThatRepayCopying;
+}
+
 struct Matmul : Primitive {
   explicit Matmul(const KernelSpec& spec) {
     Layout a = spec.operand("a"), b = spec.operand("b"), out = spec.operand("out");
@@ -28,8 +37,9 @@ struct Matmul : Primitive {
     auto as_it_lies = [&](const Layout& operand) {
       return trusted_matrices(operand, broadcasts).value_or(row_major(describe(operand)));
     };
-    const Desc weights =
-        b.constant && b.shape.size() == 2 ? any_layout(describe(b)) : as_it_lies(b);
+    const Desc weights = b.shape.size() == 2 && (b.constant || thrashes(a, b))
+                             ? any_layout(describe(b))
+                             : as_it_lies(b);
     constexpr bool kMayFail = true;
     dnnl::matmul::primitive_desc description(engine(), as_it_lies(a), weights, bias_desc,
                                              row_major(describe(out)), attr, kMayFail);

@@ -38,6 +38,12 @@ def test_functions_are_accurate_to_a_few_bits(function, exact, x):
     np.testing.assert_allclose(actual, expected, rtol=4e-7, atol=1e-38)
 
 
+@pytest.mark.parametrize("shape", [(2, 70, 131), (3, 3, 2000), (1, 300, 65)])
+def test_a_large_transposition_goes_square_by_square(shape):
+    other = normal(shape[0], shape[2], shape[1])
+    check(lambda x, y: (x.transpose([0, 2, 1]) + y, x.transpose([2, 1, 0])), normal(*shape), other)
+
+
 @pytest.mark.parametrize("source", list(DType))
 def test_casts(source):
     x = RNG.uniform(0, 100, 37).round(1).astype(source.numpy)

@@ -107,9 +107,10 @@ def test_a_served_layer_has_the_patches_that_suit_its_size(side, patches):
 
 
 def test_a_denied_kernel_gives_way_to_the_next():
-    image, weight, sliding = winograd_geometry(random.Random(0))
-    types = ((ir.DType.float32, shape) for shape in (image, weight))
+    sliding = Sliding((1, 1), (1, 1), (1, 1), (1, 1))
+    types = ((ir.DType.float32, shape) for shape in [(2, 32, 8, 8), (32, 32, 3, 3)])
     graph = trace(lambda x, w: fused.conv(x, w, sliding=sliding, groups=1), *types)
+    assert "winograd" in kernels_of(compile_graph(graph))
     assert "onednn.conv" in kernels_of(compile_graph(graph, skip=["winograd"]))
 
 

@@ -31,6 +31,13 @@ def test_reshaping_an_index_there_and_back_cancels():
     assert dims.flatten_index(dims.unflatten_index(flat, shape), shape) == flat
 
 
+@pytest.mark.parametrize("row", [5, m])
+def test_dividing_by_whole_rows_leaves_out_the_position_in_a_row(row):
+    i, j = dims.indices([49, row])
+    assert (i * row + j) // (7 * row) == i // 7
+    assert dims.symbols(j) <= dims.symbols((i * row + j + 1) // (7 * row))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_simplification_never_changes_a_value(seed):
     rng = random.Random(seed)

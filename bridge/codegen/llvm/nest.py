@@ -17,6 +17,7 @@ from .function import END_TASK, FIRST_TASK, Accumulator, Function
 ENOUGH_TASKS = 256
 ELEMENTS_IN_TASK = 2048
 ROWS_IN_REGISTERS = 8
+ELEMENTS_IN_LINE, SQUARE, LARGE = 16, 64, 1 << 14  # for transposing
 
 
 class Rendered(NamedTuple):
@@ -51,8 +52,12 @@ class _Nest:
         if kernel.chunks:
             outer.append(kernel.chunks.axis)
             self._split(kernel.reduced[0], *kernel.chunks)
+        if across := self._transposed_axis():
+            outer = [*(axis for axis in outer if axis != across), *self._squares(across)]
         shared = _enough_for_threads(outer)
-        if self.vector in kernel.kept and len(shared) == len(outer) and not kernel.chunks:
+        if across:
+            outer.append(across)
+        elif self.vector in kernel.kept and len(shared) == len(outer) and not kernel.chunks:
             shared += self._blocks_of_vector_axis(shared)
 
         task = Symbol("task", extent(shared))
@@ -74,6 +79,28 @@ class _Nest:
     def _split(self, axis: Symbol, part: Symbol, length: Dim) -> None:
         start = part.dim * length
         self.bounds[axis] = (start, dims.minimum(start + length, extent([axis])))
+
+    def _transposed_axis(self) -> Symbol | None:
+        """The axis along which a large operand lies, if vectors take one element of each line."""
+        kernel = self.kernel
+        if kernel.reduced or not self.vector or dims.estimate(extent(kernel.kept)) < LARGE:
+            return None
+        for load in expr.loads(kernel.values):
+            stride = dims.coefficient(load.address, self.vector)
+            if stride is not None and dims.estimate(stride) >= ELEMENTS_IN_LINE:
+                for axis in kernel.kept:
+                    if dims.coefficient(load.address, axis) == 1:
+                        return axis
+        return None
+
+    def _squares(self, across: Symbol) -> list[Symbol]:
+        """Small enough that the rest of each line is used before the cache drops it."""
+        assert self.vector
+        blocks = []
+        for axis in (across, self.vector):
+            blocks.append(Symbol(f"blocks_of_{axis.name}", dims.ceil_div(extent([axis]), SQUARE)))
+            self._split(axis, blocks[-1], SQUARE)
+        return blocks
 
     def _blocks_of_vector_axis(self, shared: Sequence[Symbol]) -> list[Symbol]:
         assert self.vector
