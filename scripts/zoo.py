@@ -35,7 +35,7 @@ TOLERANCE = 1e-4  # of a tensor's largest element
 # An error is put down to rounding if it is within SLACK times the effect of one of these on Paddle.
 JITTERS, SLACK = (1e-6, -2e-6, 3e-6), 3
 FORK = multiprocessing.get_context("fork")
-FAULTS = ("wrong", "crash", "warning", "bridge over the cap")
+FAULTS = ("wrong", "undecided", "crash", "warning", "bridge over the cap")
 
 
 def error_between(actual: list[np.ndarray], expected: list[np.ndarray]) -> np.ndarray:
@@ -92,11 +92,11 @@ def stages(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
     if (errors <= TOLERANCE).all():
         yield {"status": "same"}
         return
-    yield {"status": "wrong"}
+    yield {"status": "undecided"}
     signal.setitimer(signal.ITIMER_PROF, len(JITTERS) * options.seconds)
     noise = np.max([error_between(sample.runner(j)(), expected) for j in JITTERS], axis=0)
     if (beyond := np.flatnonzero(errors > np.maximum(TOLERANCE, SLACK * noise))).size:
-        yield {"detail": f"fetches {beyond[:5]} are off by {errors[beyond[:5]]}"}
+        yield {"status": "wrong", "detail": f"fetches {beyond[:5]} are off by {errors[beyond[:5]]}"}
     else:
         yield {"status": "ill-conditioned"}
 

@@ -30,11 +30,18 @@ def _array(meta: Any, rng: np.random.Generator) -> np.ndarray:
     return np.resize(values, meta.shape)
 
 
-def _without_dropout() -> Any:
-    """The bridge draws other masks than Paddle does, so results could not be compared."""
-    dropout = paddle._C_ops.dropout
-    return mock.patch.object(
-        paddle._C_ops, "dropout", lambda x, seed, p, _, *rest: dropout(x, seed, p, True, *rest)
+def _comparable_ops() -> Any:
+    """Without dropout, whose masks are not Paddle's, and with batch norm as Paddle's layers emit it.
+
+    The gradient of the samples' batch norm, which is not in place, reads unwritten memory.
+    """
+    ops = paddle._C_ops
+    dropout, rnn = ops.dropout, ops.rnn
+    return mock.patch.multiple(
+        ops,
+        dropout=lambda x, seed, p, _, *rest: dropout(x, seed, p, True, *rest),
+        rnn=lambda *arguments: rnn(*arguments[:5], 0.0, *arguments[6:]),
+        batch_norm=ops.batch_norm_,
     )
 
 
@@ -48,7 +55,7 @@ class Sample:
         self.weights = _described(folder / "weight_meta.py")
         self.program = paddle.static.Program()
         layer = runpy.run_path(str(folder / "model.py"))["GraphModule"]()
-        with paddle.static.program_guard(self.program, paddle.static.Program()), _without_dropout():
+        with paddle.static.program_guard(self.program, paddle.static.Program()), _comparable_ops():
             values = {}
             for meta in self.inputs:
                 shape = [-1, *meta.shape[1:]] if open_batch and meta.shape else meta.shape

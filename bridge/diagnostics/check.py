@@ -23,6 +23,10 @@ from .case import Case, copies, defined_results, results_of, self_contained, sub
 MAX_DEPTH = 16  # of the smallest graph that shows a fault: more than any pattern or useful fusion
 
 
+class ReferenceFailed(Exception):
+    """Paddle's ops raised on inputs that the engine accepts."""
+
+
 class Reference(Protocol):
     """Paddle's own ops. Results are a segment's outputs, and then its state."""
 
@@ -65,17 +69,24 @@ class _Checker:
         if graph is None:  # it ran in NumPy, or was compiled after the flag was turned off
             return outputs
         with _one_at_a_time:
-            reference = self._reference
-            expected = reference.results(inputs) if reference else defined_results(graph, inputs)
-            how = mismatch(results_of(graph, outputs, arrays), expected)
-            if how and not self._narrowed_in_vain:
-                self._narrow(graph, inputs)
-                self._narrowed_in_vain = True
-                warn_once(
-                    f"a segment's {how}, but no op or pass goes wrong on equal operands. "
-                    "Rounding may have been amplified, as by a comparison or by Adam"
-                )
+            try:
+                self._compare(graph, inputs, results_of(graph, outputs, arrays))
+            except ReferenceFailed as error:
+                warn_once(f"Paddle cannot repeat a segment's ops ({error}), so NumPy checks it")
+                self._reference = None
+                self._compare(graph, inputs, results_of(graph, outputs, arrays))
         return outputs
+
+    def _compare(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:
+        reference = self._reference
+        expected = reference.results(inputs) if reference else defined_results(graph, inputs)
+        if (how := mismatch(actual, expected)) and not self._narrowed_in_vain:
+            self._narrow(graph, inputs)
+            self._narrowed_in_vain = True
+            warn_once(
+                f"a segment's {how}, but no op or pass goes wrong on equal operands. "
+                "Rounding may have been amplified, as by a comparison or by Adam"
+            )
 
     def _narrow(self, graph: Graph, inputs: Sequence[Array]) -> None:
         backend, skip = _backend(), flags.current().deny

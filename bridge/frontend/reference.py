@@ -12,7 +12,7 @@ from paddle.base.framework import _dygraph_guard
 
 from .. import flags
 from ..diagnostics.case import Case, copies, self_contained
-from ..diagnostics.check import watch
+from ..diagnostics.check import ReferenceFailed, watch
 from ..ir import DType, known
 from ..ir.evaluate import Array
 from ..ops.registry import TRANSLATORS
@@ -117,8 +117,11 @@ class _PaddleOps:
         arrays = [given[v] if v in given else self._weight(v).array for v in self._fed]
         feed = {f"input_{i}": array for i, array in enumerate(copies(arrays))}
         fetches = [self._snapshots[variable] for variable in wanted]
-        with flags.changed(enabled=False), _dygraph_guard(None):
-            fetched = self._executor.run(self._program, feed, fetches, scope=self._scope)
+        try:
+            with flags.changed(enabled=False), _dygraph_guard(None):
+                fetched = self._executor.run(self._program, feed, fetches, scope=self._scope)
+        except Exception as error:
+            raise ReferenceFailed(type(error).__name__) from error
         return dict(zip(wanted, fetched, strict=True))
 
 

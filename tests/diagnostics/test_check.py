@@ -154,3 +154,14 @@ def test_to_static_is_checked_against_its_graph():
         run(stop_gradient=False).sum().backward()
     with wrong_pass(), bridged(check=True), pytest.raises(Exception, match=r"tanh#\d+.* epilogues"):
         run(stop_gradient=True)
+
+
+def test_numpy_checks_a_segment_that_paddle_cannot_repeat():
+    def build(x, y):  # stock Paddle raises on this gradient
+        x.stop_gradient = y.stop_gradient = False
+        return paddle.static.gradients([paddle.matmul(x, y, transpose_x=True).sum()], [x, y])
+
+    session = Program(build, {"x": X[0], "y": X.T.copy()}).start()
+    with pytest.warns(BridgeWarning, match="NumPy checks it"), bridged(check=True):
+        dx, _ = session.run()
+    np.testing.assert_allclose(dx, X.sum(0), atol=1e-5)
