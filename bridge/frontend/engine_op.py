@@ -30,6 +30,12 @@ def _extension() -> ModuleType:
     return importlib.import_module("paddle_bridge._engine_op")
 
 
+def snapshot(program: paddle.pir.Program) -> bytes:
+    """Changes whenever the program does."""
+    state: bytes = _extension().snapshot(program)
+    return state
+
+
 def _caller(segment: Segment) -> Any:
     if segment not in _callers:
         _callers[segment] = _extension().Caller(segment.dispatcher.capsule(), segment.random_keys)

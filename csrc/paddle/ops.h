@@ -20,4 +20,7 @@ void define_autograd_op(const std::string& name, int output_count);
 // An empty tensor that keeps a Python function alive, for the autograd op.
 paddle::Tensor holding(pybind11::function backward);
 
+// Changes whenever the text of a `pir.Program` does, and is far quicker to make.
+pybind11::bytes snapshot(pybind11::handle program);
+
 }  // namespace bridge

@@ -118,6 +118,20 @@ def test_a_program_that_changes_is_compiled_again():
         assert session.run()[0].tolist() == [7, 7, 7]
 
 
+def test_a_change_of_operand_inside_a_branch_is_noticed():
+    def build(x, y):
+        return paddle.static.nn.cond(x.sum() > 0, lambda: x * x + x, lambda: x - y)
+
+    program = Program(build, {"x": np.full(10**5, 2, "float32"), "y": np.full(10**5, 5, "float32")})
+    ops = program.main.global_block().ops
+    [branch] = (op.as_if_op().true_block() for op in ops if op.name() == "pd_op.if")
+    with bridged(strict=False):
+        session = program.start()
+        assert set(session.run()[0]) == {6}
+        branch.ops[0].operand(1).set_source(ops[1].result(0))
+        assert set(session.run()[0]) == {12}
+
+
 def test_a_clone_for_testing_uses_the_running_statistics():
     def build(x):
         out = nn.BatchNorm2D(3)(x)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 _WHILE_OFFLOADED = {"FLAGS_use_onednn": False, "FLAGS_enable_pir_in_executor_trace_run": True}
 
 _compiled: ContextVar[list[Segment] | None] = ContextVar("compiled", default=None)
+_digests: weakref.WeakKeyDictionary[Any, tuple[bytes, str]] = weakref.WeakKeyDictionary()
 
 
 class _RewriteFailed(Exception):
@@ -71,6 +74,28 @@ def install() -> None:
         offload_clone(program, _read)
 
     stock._add_pir_fetch_ops = add_fetch_ops
+    stock_cache_key = stock._get_strong_program_cache_key_for_new_exe
+
+    @functools.wraps(stock_cache_key)
+    def cache_key(program: Any, scope: Any, feed: Any, fetches: Any) -> Any:
+        if not flags.current().enabled or type(program) is not paddle.pir.Program:
+            return stock_cache_key(program, scope, feed, fetches)
+        return (
+            f"{_digest(program)}{scope.raw_address()}{stock._get_program_cache_key(feed, fetches)}"
+        )
+
+    stock._get_strong_program_cache_key_for_new_exe = cache_key
+
+
+def _digest(program: Any) -> str:
+    """Of its text. Paddle prints that on every run, which is a sixth of a small model's step."""
+    from ..engine_op import snapshot
+
+    state, known = snapshot(program), _digests.get(program)
+    if known is None or known[0] != state:
+        text = str(program).encode()
+        known = _digests[program] = state, hashlib.sha256(text).hexdigest()
+    return known[1]
 
 
 def hook_cache(method: str, cached_method: str, is_for_us: Callable[[Any], bool]) -> None:
