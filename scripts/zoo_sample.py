@@ -31,7 +31,7 @@ def _array(meta: Any, rng: np.random.Generator) -> np.ndarray:
 
 
 def _comparable_ops() -> Any:
-    """Without dropout, whose masks are not Paddle's, and with batch norm as Paddle's layers emit it.
+    """Without dropout, whose masks are not Paddle's, and with batch norm as layers emit it.
 
     The gradient of the samples' batch norm, which is not in place, reads unwritten memory.
     """

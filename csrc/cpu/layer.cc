@@ -12,7 +12,7 @@ namespace {
 
 // A task has a block of pixels and a part of the output channels. Its operands, and the weights of
 // the next part, should stay in the L2 cache.
-constexpr int64_t kMaxPixels = 42 * kRows;
+constexpr int64_t kMinPixels = 8 * kRows, kMaxPixels = 42 * kRows;
 constexpr int64_t kInputsInTask = 200 << 10, kWeightsInTask = 100 << 10;
 
 // With fewer channels, as in a photograph, a loop over them for each entry of a window is too
@@ -104,7 +104,7 @@ class Layer : public Kernel {
   Split split_pixels() const {
     const int64_t pixels = product(out_.shape) / parts_.total, threads = omp_get_max_threads();
     const int64_t fitting =
-        std::clamp(kInputsInTask / inputs_ / kRows * kRows, kPanel * kRows / 2, kMaxPixels);
+        std::clamp(kInputsInTask / inputs_ / kRows * kRows, kMinPixels, kMaxPixels);
     const Split blocks = Split::at_most(fitting, pixels, kRows);
     if (2 * pixels < parts_.total && parts_.parts >= 2 * threads) return blocks;
     return blocks.shared_by(threads);

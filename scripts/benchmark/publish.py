@@ -18,6 +18,7 @@ import compile_time
 import dygraph
 import jinja2
 import serving
+from llvmlite.binding import get_host_cpu_name
 from matplotlib import pyplot
 from processes import THREADS
 from workloads import WORKLOADS
@@ -41,7 +42,7 @@ def measure(rounds: int) -> dict[str, Any]:
     about = dict(re.findall(r"(model name|flags)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
     wanted = ("avx2", "avx512f", "avx512_bf16", "amx_bf16")
     return {
-        "cpu": about["model name"],
+        "cpu": f"{about['model name']} ({get_host_cpu_name()})",
         "instructions": {name: name in about["flags"].split() for name in wanted},
         "threads": THREADS,
         "rounds": rounds,
