@@ -77,7 +77,7 @@ def draw(runs: dict[str, Any]) -> None:
             rows = [row + shift for row in range(len(names))]
             drawn = panel.barh(rows, ratios(runs, kind, runner, sides[2]), 0.4, color=colour)
             drawn.set_label(label)
-            panel.bar_label(drawn, fmt="%.2f", padding=2, backgroundcolor="none")
+            panel.bar_label(drawn, fmt="%.2f", padding=2, bbox={"fc": "white", "lw": 0, "pad": 0})
         panel.axvline(1, color="black", linewidth=0.8, linestyle=":", zorder=0)
         panel.set_yticks(range(len(names)), names)
         panel.set_title(title, fontsize=9)
@@ -85,7 +85,8 @@ def draw(runs: dict[str, Any]) -> None:
         panel.invert_yaxis()
         panel.margins(x=0.1)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[1].legend(frameon=False, loc="lower right")
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, frameon=False, loc="outside lower center", ncols=2)
     figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
