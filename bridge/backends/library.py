@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from ..codegen.memory import Buffer, Strided
 from ..ir import Graph, Node, Origin, Shape, Value
+from ..ir.fused_op import FusedOp
 from ..ir.graph import Op
 
 Order: TypeAlias = Callable[[int], Sequence[int]]  # from a rank, its axes from the outermost
@@ -62,6 +63,7 @@ class Library:
         self._denied: Container[object] = ()
 
     def without(self, kernels: Container[object]) -> Library:
+        """A kernel stays if its op has no decomposition."""
         rest = Library(*(part.without(kernels) for part in self._parts))
         rest._support, rest._denied = self._support, kernels
         return rest
@@ -79,7 +81,7 @@ class Library:
         if node.op not in self._support:
             return next(filter(None, (part.request(node) for part in self._parts)), None)
         request = self._support[node.op](node)
-        if request is None or request.kernel in self._denied:
+        if request is None or (request.kernel in self._denied and isinstance(node.op, FusedOp)):
             return None
         is_empty = any(x.value.size == 0 for x in request.operands)
         return None if is_empty and not request.accepts_empty else request
