@@ -34,6 +34,7 @@ Result = dict[str, Any]
 TOLERANCE = 1e-4  # of a tensor's largest element
 # An error is put down to rounding if it is within SLACK times the effect of one of these on Paddle.
 JITTERS, SLACK = (1e-6, -2e-6, 3e-6), 3
+BLOCK = 1 << 20  # elements compared at a time, to stay within the cap on memory
 FORK = multiprocessing.get_context("fork")
 FAULTS = ("wrong", "undecided", "crash", "warning", "bridge over the cap")
 
@@ -42,11 +43,16 @@ def error_between(actual: list[np.ndarray], expected: list[np.ndarray]) -> np.nd
     def error(a: np.ndarray, b: np.ndarray) -> float:
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return np.inf
-        a, b = a.astype("float64"), b.astype("float64")
-        finite = np.isfinite(a) & np.isfinite(b)
-        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-            return np.inf
-        return np.abs(a[finite] - b[finite]).max(initial=0) / np.abs(b[finite]).max(initial=1e-30)
+        worst, largest = 0.0, 1e-30
+        a, b = a.ravel(), b.ravel()
+        for start in range(0, a.size, BLOCK):
+            x, y = (z[start : start + BLOCK].astype("float64") for z in (a, b))
+            finite = np.isfinite(x) & np.isfinite(y)
+            if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
+                return np.inf
+            worst = np.abs(x[finite] - y[finite]).max(initial=worst)
+            largest = np.abs(y[finite]).max(initial=largest)
+        return worst / largest
 
     return np.array([error(a, b) for a, b in zip(actual, expected, strict=True)])
 
