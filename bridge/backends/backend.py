@@ -87,10 +87,13 @@ class Backend(abc.ABC):
         verify(graph)
         return graph
 
+    def library_for_lowering(self, skip: Collection[str | Origin]) -> Library:
+        return Library(self.library.without(skip), BUILTIN)
+
     def compile(self, graph: Graph, skip: Collection[str | Origin] = ()) -> Compiled:
         source = graph if flags.current().check else None
         graph = self.optimize(graph, skip)
-        library = Library(self.library.without(skip), BUILTIN)
+        library = self.library_for_lowering(skip)
         graph = graph if RECOMPUTATION in skip else recompute(graph, library)
         lowered = lower(graph, library)
         ordered = schedule(lowered)

@@ -15,8 +15,6 @@ from ..codegen.memory import Strided
 from ..ir import DType, Graph, Node, Value, dims, primitives, sources, views
 from . import recomputation
 from .backend import RECOMPUTATION, Backend
-from .builtin import BUILTIN
-from .library import Library
 from .lowering import lower
 
 
@@ -41,7 +39,7 @@ def split(
     joint = backend.optimize(joint, skip)
     arguments = joint.inputs[: len(joint.inputs) - seeds]
     forward = replace(joint, inputs=arguments, outputs=joint.outputs[:results])
-    library = Library(backend.library.without(skip), BUILTIN)
+    library = backend.library_for_lowering(skip)
     repeated = set() if RECOMPUTATION in skip else recomputation.choose(joint, library).values
     places = {v: at for v, at in lower(joint, library).places.items() if v not in repeated}
     with ir.tracing():

@@ -1,7 +1,6 @@
 """Rounds the operands of products and convolutions to bfloat16. Their results stay float32.
 
-The rounding is an ordinary elementwise step, so it joins the loop that makes the operand, and what
-a training step keeps for its gradients takes half the memory.
+The rounding is an ordinary elementwise step, so it joins the loop that makes the operand.
 """
 
 import functools

@@ -2,7 +2,6 @@
 // along a row, whose windows overlap, so that each input is loaded once for all that it adds to.
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
-#include "onednn/packing.h"
 #include "onednn/primitive.h"
 
 namespace bridge::tiles {
@@ -13,9 +12,7 @@ constexpr int64_t kResultsInTask = 4 << 10;
 
 // As [window entry][channel].
 std::shared_ptr<const dnnl::memory> by_entry(const Layout& weights) {
-  const onednn::Desc plain = onednn::describe(weights);
-  return onednn::packed({plain, onednn::engine(), const_cast<void*>(weights.constant)},
-                        {weights.shape, plain.get_data_type(), dnnl::memory::format_tag::cdba});
+  return onednn::packed_as(weights, weights.shape, dnnl::memory::format_tag::cdba);
 }
 
 class Depthwise : public Kernel {

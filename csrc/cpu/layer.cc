@@ -4,7 +4,6 @@
 
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
-#include "onednn/packing.h"
 #include "onednn/primitive.h"
 
 namespace bridge::tiles {
@@ -35,9 +34,7 @@ std::shared_ptr<const dnnl::memory> in_panels(Layout weights) {
   }
   weights.shape.resize(4, 1);
   weights.strides.resize(4, 1);
-  const onednn::Desc plain = onednn::describe(weights);
-  return onednn::packed({plain, onednn::engine(), const_cast<void*>(weights.constant)},
-                        {weights.shape, plain.get_data_type(), dnnl::memory::format_tag::Acdb16a});
+  return onednn::packed_as(weights, weights.shape, dnnl::memory::format_tag::Acdb16a);
 }
 
 // Where a window starts in the input, and a bit for each of its entries that is not padding.

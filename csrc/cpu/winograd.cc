@@ -6,7 +6,6 @@
 
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
-#include "onednn/packing.h"
 #include "onednn/primitive.h"
 
 namespace bridge::tiles {
@@ -43,12 +42,8 @@ class Winograd : public Kernel {
         input_stride_(spread(batches_.longest() * spread(inputs_))),
         product_stride_(spread(batches_.longest() * parts_.longest())) {
     if (!weights_.constant || mirrored_) return;
-    const onednn::Desc plain = onednn::describe(weights_);
-    packed_ = onednn::packed(
-        {plain, onednn::engine(), const_cast<void*>(weights_.constant)},
-        {{shape_[1], inputs_, T::kSpan, T::kSpan},
-         plain.get_data_type(),
-         dnnl::memory::format_tag::Acdb16a},
+    packed_ = onednn::packed_as(
+        weights_, {shape_[1], inputs_, T::kSpan, T::kSpan}, dnnl::memory::format_tag::Acdb16a,
         [&](void* to) { transform_weights(weights_.constant, static_cast<float*>(to)); });
   }
 

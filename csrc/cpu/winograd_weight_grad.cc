@@ -37,9 +37,8 @@ class WinogradWeightGradient : public Kernel {
 
   // Where there are too few blocks for the threads, each share of the patches has its own result.
   void run(void* const* operands, std::byte* scratch) override {
-    float *const out = static_cast<float*>(operands[out_.slot]), *const floats =
-                                                                     reinterpret_cast<float*>(
-                                                                         scratch);
+    float* const out = static_cast<float*>(operands[out_.slot]);
+    float* const floats = reinterpret_cast<float*>(scratch);
     const auto result_of = [&](int64_t share) {
       return share ? floats + threads_ * kThreadFloats + (share - 1) * size_ : out;
     };

@@ -72,6 +72,14 @@ Desc channels_last(const Desc& desc) {
   return dense(desc, order);
 }
 
+std::shared_ptr<const dnnl::memory> packed_as(const Layout& constant, const Dims& shape,
+                                              dnnl::memory::format_tag format,
+                                              const std::function<void(void*)>& fill) {
+  const Desc plain = describe(constant);
+  return packed({plain, engine(), const_cast<void*>(constant.constant)},
+                {shape, plain.get_data_type(), format}, fill);
+}
+
 dnnl::primitive_attr attributes() {
   dnnl::primitive_attr attr;
   attr.set_scratchpad_mode(dnnl::scratchpad_mode::user);

@@ -19,6 +19,11 @@ Desc any_layout(const Desc& desc);
 Desc row_major(const Desc& desc);
 Desc channels_last(const Desc& desc);
 
+// A constant operand as `packed` keeps it: with this shape and format, written by `fill` if given.
+std::shared_ptr<const dnnl::memory> packed_as(const Layout& constant, const Dims& shape,
+                                              dnnl::memory::format_tag format,
+                                              const std::function<void(void*)>& fill = {});
+
 // Strict float32, and scratch memory from the arena: oneDNN's own ties a primitive to a thread.
 dnnl::primitive_attr attributes();
 // The same, followed by the step's epilogue: activation(result + residual) * gain + shift.
