@@ -9,6 +9,7 @@ import re
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -116,7 +117,10 @@ def serve(config: Any, settings: flags.Settings, threads: int) -> ServedModel | 
     numbers = (engine_op.attributes(segment, []).segment for segment in segments)
     program = _SEGMENT_NUMBER.sub(lambda _: b"%d" % next(numbers), rewritten.program)
     parameters = [model.parameters[name] for name in rewritten.parameters]
-    return ServedModel(program, parameters, segments, threads)
+    served = ServedModel(program, parameters, segments, threads)
+    for weight in weights.values():
+        weakref.finalize(served, weight.release).atexit = False  # a daemon thread may still serve
+    return served
 
 
 def _compile(

@@ -24,7 +24,7 @@ class Contents(abc.ABC):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array: ...
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Weight(Contents):
     name: str
     array: Array
@@ -37,6 +37,10 @@ class Weight(Contents):
 
     def __repr__(self) -> str:
         return self.name
+
+    def release(self) -> None:
+        """A graph is full of cycles, so it would keep the array until a full collection."""
+        del self.array
 
     def as_value(self) -> Value:
         dtype, shape = DType(self.array.dtype.name), self.array.shape

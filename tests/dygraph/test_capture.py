@@ -1,11 +1,9 @@
 """What is captured, and that a capture never outlives what it assumed."""
 
 import gc
-import resource
 import traceback
 import types
 import weakref
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -22,6 +20,7 @@ from support.dygraph import (
     reasons,
     tensor,
 )
+from support.memory import resident_mb
 from support.programs import bridged
 
 GAIN = 1.0
@@ -320,9 +319,6 @@ def test_a_capture_dies_with_its_layer():
 
 
 def test_memory_levels_off_under_varying_sizes():
-    def resident_mb():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
-
     model, rng, levels = mlp(), np.random.default_rng(0), []
     with bridged(cache_mb=8):
         for _ in range(4):

@@ -1,8 +1,6 @@
 """What must hold from one run to the next."""
 
-import gc
 import threading
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,12 +11,9 @@ from paddle import nn
 import paddle_bridge
 from paddle_bridge.backends.backend import Backend
 from support.graphs import assert_close
+from support.memory import resident_mb
 from support.models import batch, classifier, small_convnet
 from support.programs import Activity, Program, bridged, static_mode
-
-
-def resident_mb():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
 
 @pytest.fixture(scope="module")
@@ -183,24 +178,24 @@ def test_a_program_outlives_the_thread_that_compiled_it(training):
 
 def test_memory_levels_off_under_new_sizes(residual):
     with bridged():
-        session, levels = residual.start(), []
+        session = residual.start()
         for width in range(2000, 0, -1):
             session.run(x=np.ones((1, 3, 2, width), "float32"))
-            levels.append(resident_mb())
-    assert levels[-1] - levels[-500] < 20
+            if width == 500:
+                early = resident_mb()
+    assert resident_mb() - early < 20
 
 
 def test_memory_returns_when_programs_are_dropped():
     program = Program(
         lambda x: paddle.matmul(x, x, transpose_y=True).sum(), {"x": np.ones((2048, 2), "f")}
     )
-    levels = []
     with bridged():
-        for _ in range(60):
+        for count in range(60):
             program.start().run()
-            levels.append(resident_mb())
-    gc.collect()
-    assert resident_mb() - levels[5] < 30  # each needs 16 MB
+            if count == 5:
+                early = resident_mb()
+    assert resident_mb() - early < 30  # each needs 16 MB
 
 
 def test_fetching_the_middle_of_a_fusable_chain_changes_nothing():

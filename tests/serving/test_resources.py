@@ -1,24 +1,18 @@
 """Memory, threads and processes."""
 
 import gc
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from paddle import nn
 
 from paddle_bridge import native
+from support.memory import resident_mb
 from support.programs import bridged
 from support.serving import create, in_new_process, normal, run, save
-
-
-def resident_mb():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +42,19 @@ def test_memory_goes_with_the_predictor(tmp_path):
                 early, cached = resident_mb(), native.load_executor().cached_bytes()
     assert resident_mb() - early < 24
     assert native.load_executor().cached_bytes() == cached
+
+
+def test_weights_do_not_wait_for_the_garbage_collector(tmp_path, request):
+    files = save(nn.Linear(2048, 4096), tmp_path, [-1, 2048])  # 32 MB of weights
+    with bridged() as activity:
+        run(create(files), normal(4, 2048))
+        before = resident_mb()
+        request.addfinalizer(gc.enable)
+        gc.disable()
+        for _ in range(4):
+            run(create(files), normal(4, 2048))
+        assert resident_mb(collect=False) - before < 24
+    assert activity.engine_runs == 5
 
 
 @pytest.mark.parametrize("asked", [False, True])
