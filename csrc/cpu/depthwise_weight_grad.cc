@@ -1,15 +1,12 @@
 // The weight gradient of a depthwise 2-D convolution, where oneDNN reaches a twentieth of its peak.
 #include <algorithm>
-#include <cstring>
 
 #include "core/kernel.h"
 #include "cpu/parallel.h"
+#include "cpu/simd.h"
 
-namespace bridge {
+namespace bridge::tiles {
 namespace {
-
-constexpr int64_t kLanes = 16;
-using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
 
 // One axis of the image, and how the window moves along it.
 struct Axis {
@@ -23,64 +20,63 @@ struct Axis {
 
 // Images are dense and channels-last. The last block of channels overlaps the one before it.
 struct Geometry {
-  int64_t channels;
+  int64_t channels, lanes;
   Axis height, width;
 
-  int64_t blocks() const { return (channels + kLanes - 1) / kLanes; }
-  int64_t first_channel(int64_t block) const { return std::min(block * kLanes, channels - kLanes); }
+  int64_t blocks() const { return (channels + lanes - 1) / lanes; }
+  int64_t first_channel(int64_t block) const { return std::min(block * lanes, channels - lanes); }
   int64_t taps() const { return height.window * width.window; }
 };
 
-// Adds one row's products for `Taps` neighbouring taps, whose sums stay in registers.
-template <int Taps>
-[[gnu::always_inline]] inline void add_row(const Geometry& geometry, int64_t first_tap,
-                                           const float* x, const float* dy, Vector* sums) {
+// Adds one row's products for `kTaps` neighbouring taps, whose sums stay in registers.
+template <int kLanes, int kTaps>
+BRIDGE_INLINE inline void add_row(const Geometry& geometry, int64_t first_tap, const float* x,
+                                  const float* dy, float* sums) {
+  using V = Simd<kLanes>;
   const Axis width = geometry.width;
   const int64_t channels = geometry.channels;
-  Vector row[Taps] = {};
+  typename V::Floats row[kTaps] = {};
   for (int64_t position = 0; position < width.positions; ++position) {
-    const Vector gradient = *reinterpret_cast<const Vector*>(dy + position * channels);
+    const auto gradient = V::load(dy + position * channels);
     const int64_t first = width.pixel(position, first_tap);
-    auto add = [&](auto is_inside) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-      for (int tap = 0; tap < Taps; ++tap) {
+    auto add = [&](auto is_inside) BRIDGE_INLINE {
+      BRIDGE_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
         const int64_t pixel = first + tap * width.dilation;
-        if (!is_inside(pixel)) continue;
-        row[tap] += gradient * *reinterpret_cast<const Vector*>(x + pixel * channels);
+        if (is_inside(pixel)) row[tap] += gradient * V::load(x + pixel * channels);
       }
     };
-    if (first >= 0 && first + (Taps - 1) * width.dilation < width.size) {
+    if (first >= 0 && first + (kTaps - 1) * width.dilation < width.size) {
       add([](int64_t) { return true; });
     } else {
       add([&](int64_t pixel) { return width.contains(pixel); });
     }
   }
-  for (int tap = 0; tap < Taps; ++tap) sums[first_tap + tap] += row[tap];
+  BRIDGE_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+    float* sum = sums + (first_tap + tap) * kLanes;
+    V::store(sum, V::load(sum) + row[tap]);
+  }
 }
 
-// Adds the output's rows [begin, end), counted through the batch, to `sums[block][tap]`.
-[[gnu::target_clones("avx512f", "fma", "default")]] void add_rows(const Geometry& geometry,
-                                                                  const float* x, const float* dy,
-                                                                  int64_t begin, int64_t end,
-                                                                  Vector* sums) {
-  const auto& [channels, height, width] = geometry;
-  for (int64_t row = begin; row < end; ++row) {
-    const int64_t image = row / height.positions, position = row % height.positions;
-    for (int64_t block = 0; block < geometry.blocks(); ++block) {
-      const int64_t channel = geometry.first_channel(block);
-      const float* gradients = dy + row * width.positions * channels + channel;
-      for (int64_t line = 0; line < height.window; ++line) {
-        const int64_t pixel = height.pixel(position, line);
-        if (!height.contains(pixel)) continue;
-        const float* pixels = x + (image * height.size + pixel) * width.size * channels + channel;
-        Vector* taps = sums + block * geometry.taps() + line * width.window;
-        int64_t tap = 0;
-        for (; tap + 5 <= width.window; tap += 5)
-          add_row<5>(geometry, tap, pixels, gradients, taps);
-        for (; tap + 3 <= width.window; tap += 3)
-          add_row<3>(geometry, tap, pixels, gradients, taps);
-        for (; tap < width.window; ++tap) add_row<1>(geometry, tap, pixels, gradients, taps);
-      }
+// Adds one row of the output, counted through the batch, to `sums[block][tap][lane]`.
+template <int kLanes>
+BRIDGE_INLINE inline void add_windows(const Geometry& geometry, int64_t row, const float* x,
+                                      const float* dy, float* sums) {
+  const auto& [channels, lanes, height, width] = geometry;
+  const int64_t image = row / height.positions, position = row % height.positions;
+  for (int64_t block = 0; block < geometry.blocks(); ++block) {
+    const int64_t channel = geometry.first_channel(block);
+    const float* gradients = dy + row * width.positions * channels + channel;
+    for (int64_t line = 0; line < height.window; ++line) {
+      const int64_t pixel = height.pixel(position, line);
+      if (!height.contains(pixel)) continue;
+      const float* pixels = x + (image * height.size + pixel) * width.size * channels + channel;
+      float* taps = sums + (block * geometry.taps() + line * width.window) * kLanes;
+      int64_t tap = 0;
+      for (; tap + 5 <= width.window; tap += 5)
+        add_row<kLanes, 5>(geometry, tap, pixels, gradients, taps);
+      for (; tap + 3 <= width.window; tap += 3)
+        add_row<kLanes, 3>(geometry, tap, pixels, gradients, taps);
+      for (; tap < width.window; ++tap) add_row<kLanes, 1>(geometry, tap, pixels, gradients, taps);
     }
   }
 }
@@ -91,34 +87,39 @@ class DepthwiseWeightGradient : public Kernel {
       : x_(spec.operand("x")),
         dy_(spec.operand("dy")),
         out_(spec.operand("out")),
-        geometry_{x_.shape[1], axis(spec, 0), axis(spec, 1)},
-        sums_in_part_(geometry_.blocks() * geometry_.taps()),
+        geometry_{x_.shape[1], native_lanes(), axis(spec, 0), axis(spec, 1)},
+        sums_in_part_(geometry_.blocks() * geometry_.taps() * geometry_.lanes),
         parts_(omp_get_max_threads()) {
-    if (geometry_.channels < kLanes) throw std::logic_error("too few channels to fill a vector");
+    if (geometry_.channels < geometry_.lanes)
+      throw std::logic_error("too few channels to fill a vector");
   }
 
-  size_t scratch_bytes() const override { return parts_ * sums_in_part_ * sizeof(Vector); }
+  size_t scratch_bytes() const override { return parts_ * sums_in_part_ * sizeof(float); }
 
   void run(void* const* operands, std::byte* scratch) override {
-    auto* sums = reinterpret_cast<Vector*>(scratch);
+    const auto* x = static_cast<const float*>(operands[x_.slot]);
+    const auto* dy = static_cast<const float*>(operands[dy_.slot]);
+    auto* sums = reinterpret_cast<float*>(scratch);
     const int64_t rows = dy_.shape[0] * geometry_.height.positions;
     parallel_for(parts_, product(dy_.shape) * geometry_.taps(), [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        std::memset(sums + part * sums_in_part_, 0, sums_in_part_ * sizeof(Vector));
-        add_rows(geometry_, static_cast<const float*>(operands[x_.slot]),
-                 static_cast<const float*>(operands[dy_.slot]), rows * part / parts_,
-                 rows * (part + 1) / parts_, sums + part * sums_in_part_);
-      }
+      vectorised([&](auto lanes) BRIDGE_INLINE {
+        for (int64_t part = begin; part < end; ++part) {
+          float* own = sums + part * sums_in_part_;
+          std::fill_n(own, sums_in_part_, 0.f);
+          for (int64_t row = rows * part / parts_; row < rows * (part + 1) / parts_; ++row)
+            add_windows<lanes>(geometry_, row, x, dy, own);
+        }
+      });
     });
 
+    for (int64_t part = 1; part < parts_; ++part)
+      for (int64_t i = 0; i < sums_in_part_; ++i) sums[i] += sums[part * sums_in_part_ + i];
     auto* out = static_cast<float*>(operands[out_.slot]);
-    for (int64_t i = 0; i < sums_in_part_; ++i) {
-      Vector total = sums[i];
-      for (int64_t part = 1; part < parts_; ++part) total += sums[part * sums_in_part_ + i];
-      const int64_t taps = geometry_.taps(), channel = geometry_.first_channel(i / taps);
-      for (int lane = 0; lane < kLanes; ++lane)
-        out[(channel + lane) * taps + i % taps] = total[lane];
-    }
+    const int64_t taps = geometry_.taps(), lanes = geometry_.lanes;
+    for (int64_t block = 0; block < geometry_.blocks(); ++block)
+      for (int64_t tap = 0; tap < taps; ++tap)
+        for (int64_t lane = 0; lane < lanes; ++lane)
+          out[(geometry_.first_channel(block) + lane) * taps + tap] = *sums++;
   }
 
  private:
@@ -137,4 +138,4 @@ class DepthwiseWeightGradient : public Kernel {
 const Registered<DepthwiseWeightGradient> weight_gradient("depthwise_weight_grad");
 
 }  // namespace
-}  // namespace bridge
+}  // namespace bridge::tiles
