@@ -2,7 +2,7 @@
 
 from .. import native
 from ..codegen.kernel import LoopKernel
-from ..codegen.llvm.jit import Target, jit_for
+from ..codegen.llvm.jit import Target, address_of
 from ..codegen.llvm.nest import render
 from ..codegen.memory import Strided
 from ..errors import warn_once
@@ -20,17 +20,19 @@ class CpuBackend(Backend):
     def __init__(self, threads: int, target: Target | None = None, precision: str = "fp32") -> None:
         self.native = native.load_executor()
         self.device = self.native.CpuDevice(threads)
-        self.jit = jit_for(target or Target.host())
+        self._target = target or Target.host()
         self.bfloat16 = precision == "bf16" and self.native.has_bfloat16()
         if precision == "bf16" and not self.bfloat16:
             warn_once("this CPU has no bf16 instructions, so arithmetic stays in fp32")
+        if self.bfloat16 and self.native.is_bfloat16_slow():
+            warn_once("bf16 is slower than fp32 on this CPU, as AMX is not available")
 
     def shrink(self) -> None:
         self.device.shrink()
 
     def compile_loop(self, kernel: LoopKernel) -> Call:
-        text, buffers, parameters, tasks, work = render(kernel, self.jit.target.lanes)
+        text, buffers, parameters, tasks, work = render(kernel, self._target.lanes)
         operands = {str(slot): Strided(buffer, (), ()) for slot, buffer in enumerate(buffers)}
         sizes = {"parameters": tuple(parameters), "tasks": (tasks,), "work": (work,)}
-        address = {"address": self.jit.address_of(text)}
+        address = {"address": address_of(text, self._target)}
         return Call("loop", operands, {}, sizes, address, kernel.origins)

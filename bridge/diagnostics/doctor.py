@@ -57,12 +57,12 @@ def _version(package: str) -> str:
 
 def _cpu() -> str:
     try:
-        from ..codegen.llvm.jit import Target
+        from ..codegen.llvm.compiler import host
     except ImportError as error:
         return f"no code can be generated for it: {error}"
-    host = Target.host()
-    present = [name for name in _INSTRUCTION_SETS if f"+{name}" in host.features.split(",")]
-    return f"{host.cpu} with {', '.join(present) or 'no AVX2'}"
+    cpu, features = host()
+    present = [name for name in _INSTRUCTION_SETS if f"+{name}" in features.split(",")]
+    return f"{cpu} with {', '.join(present) or 'no AVX2'}"
 
 
 def _gpu() -> str:

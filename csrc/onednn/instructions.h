@@ -10,4 +10,11 @@ inline bool has(dnnl::cpu_isa isa) {
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
 }
 
+// Since Sapphire Rapids, Intel's vector units multiply half as fast in bfloat16 as in float32.
+inline bool is_bfloat16_slow() {
+  using dnnl::cpu_isa;
+  return __builtin_cpu_is("intel") && has(cpu_isa::avx512_core_fp16) &&
+         !has(cpu_isa::avx512_core_amx);
+}
+
 }  // namespace bridge::onednn

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -128,7 +129,8 @@ def test_a_trained_convolution_keeps_exact_zeros():
 
 @pytest.mark.parametrize("instructions", ["AVX2", "SSE41"])
 def test_older_processors(instructions):
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not older_processors"]
+    files = __file__, Path(__file__).with_name("test_depthwise.py")
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not older_processors"]
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
     done = subprocess.run(command, env=environment, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()

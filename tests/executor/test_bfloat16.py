@@ -13,6 +13,7 @@ from support.graphs import check_graph, check_in_bfloat16, trace, type_of
 from support.models import batch, classifier, small_convnet
 from support.programs import bridged
 
+pytestmark = pytest.mark.filterwarnings("ignore:Paddle Bridge. bf16 is slower")
 needs_instructions = pytest.mark.skipif(
     not native.load_executor().has_bfloat16(), reason="this CPU has no bf16 instructions"
 )
@@ -83,6 +84,14 @@ def test_a_cpu_without_the_instructions_says_so_and_stays_in_fp32(tmp_path):
     options = {"FLAGS_bridge_precision": "bf16", "ONEDNN_MAX_CPU_ISA": "AVX2"}
     printed = serving.in_new_process(script, tmp_path, **options)
     assert "no bf16 instructions" in printed and printed.split()[-1] == "1"
+
+
+@needs_instructions
+def test_a_cpu_that_is_slower_in_it_says_so(monkeypatch):
+    monkeypatch.setattr(native.load_executor(), "is_bfloat16_slow", lambda: True)
+    session = classifier(small_convnet, batch(16, 3, 8, 8)).start()
+    with pytest.warns(BridgeWarning, match="slower than fp32"), bridged(precision="bf16"):
+        session.run()
 
 
 def test_checking_stays_in_fp32():
