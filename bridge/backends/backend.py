@@ -19,7 +19,7 @@ from ..passes.cross_entropy import fuse_cross_entropy
 from ..passes.decompose import decompose
 from ..passes.epilogues import EPILOGUES
 from ..passes.layers import LAYERS, MATCHED_OPS
-from ..passes.precision import narrow_products
+from ..passes.precision import narrow_attention, narrow_products
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
 from .library import Call, Library
@@ -79,6 +79,7 @@ class Backend(abc.ABC):
             graph = decompose(graph, keep=lambda node: node.op in MATCHED_OPS or has_kernel(node))
             for name in ("simplify", "constants", "layers", "constants"):
                 graph = run(name, graph)
+        graph = narrow_attention(graph, has_kernel) if self.bfloat16 else graph
         graph = run("simplify", decompose(graph, keep=has_kernel))
         graph = decompose(run("epilogues", graph), keep=has_kernel)
         if self.bfloat16:

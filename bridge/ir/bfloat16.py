@@ -1,4 +1,4 @@
-"""bfloat16, as the upper half of a float32's bits. Only products take it, and give float32."""
+"""bfloat16, as the upper half of a float32's bits. Only products and attention take it."""
 
 from .dtypes import DType
 from .elementwise import BITCAST, is_nan, shift_right, where

@@ -166,9 +166,11 @@ def _argsort(out: _Sized, x: Array, *, descending: bool, **_: Any) -> Any:
 
 
 def _matmul(out: _Sized, a: Array, b: Array) -> Any:
-    if a.dtype == bfloat16.BITS.numpy:
-        a, b = ((x.astype(np.uint32) << 16).view(np.float32) for x in (a, b))
-    return a @ b
+    return _widened(a) @ _widened(b)
+
+
+def _widened(x: Array) -> Array:
+    return (x.astype(np.uint32) << 16).view(np.float32) if x.dtype == bfloat16.BITS.numpy else x
 
 
 def _check(out: _Sized, failed: Array, culprit: Array, *, message: str) -> Array:

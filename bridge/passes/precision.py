@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..ir import DType, Graph, Node, Value, bfloat16, fused, views
-from ..ir.fused.layers import conv_layer, linear_layer
+from ..ir.fused.layers import attention, conv_layer, linear_layer
 from .rewrite import Replacement, rewrite
 
 _CONVOLUTIONS = (fused.conv, fused.conv_input_grad, fused.conv_weight_grad, conv_layer)
@@ -30,6 +30,19 @@ def narrow_products(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
             return None
         new = node.with_inputs([*map(narrowed, node.operands[:2]), *node.inputs[2:]])
         return new.outputs if has_kernel(new) else None
+
+    return rewrite(graph, visit)
+
+
+def narrow_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
+    """Its result is rounded too. It comes first, as attention that has no kernel is decomposed."""
+
+    def visit(node: Node, _: Counter[Value]) -> Replacement | None:
+        if node.op is not attention or node.out.dtype is not DType.float32:
+            return None
+        query, keys, values = map(bfloat16.narrowed, node.operands[:3])
+        new = attention(query, keys, values, node.inputs[3], **node.attrs)
+        return {"out": bfloat16.widened(new)} if has_kernel(new.node) else None
 
     return rewrite(graph, visit)
 

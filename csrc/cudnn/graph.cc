@@ -91,12 +91,15 @@ Descriptor GraphKernel::scalar(float value, size_t rank) {
       .finalize();
 }
 
-void GraphKernel::use(const std::vector<Descriptor>& operations) {
-  Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
-  graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)
+Descriptor GraphKernel::graph_of(const std::vector<Descriptor>& operations) const {
+  return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)
       .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, context_.cudnn.get())
       .finalize();
+}
 
+void GraphKernel::use(const std::vector<Descriptor>& operations) {
+  const Descriptor graph = graph_of(operations);
   std::string refusal = "none is deterministic at this precision";
   // An offer is no promise, and any that fails leaves the next to be tried.
   const auto attempt = [&](const auto& work) {
@@ -168,19 +171,33 @@ void GraphKernel::launch(void* const* operands, std::byte* scratch) {
   check(cudnnBackendExecute(context_.cudnn.get(), plan_->raw(), pack.raw()), "running an engine");
 }
 
-Layout as_image(const KernelSpec& spec, Layout layout) {
-  Dims& shape = layout.shape;
-  shape.resize(std::max(shape.size(), kImageRank), 1);
-  std::vector<size_t> order(shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  if (spec.setting<int64_t>("channels_last")) std::rotate(&order[1], &order[2], &order.back() + 1);
-  layout.strides.resize(shape.size());
+Descriptor pointwise(cudnnPointwiseMode_t mode, const Descriptor& x, const Descriptor& y) {
+  Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+  function.set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .finalize();
+  return Descriptor(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, function)
+      .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, x)
+      .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y);
+}
+
+Layout dense(Layout layout, const std::vector<size_t>& order) {
+  layout.strides.resize(layout.shape.size());
   int64_t stride = 1;
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
     layout.strides[*axis] = stride;
-    stride *= shape[*axis];
+    stride *= layout.shape[*axis];
   }
   return layout;
+}
+
+Layout as_image(const KernelSpec& spec, Layout layout) {
+  layout.shape.resize(std::max(layout.shape.size(), kImageRank), 1);
+  std::vector<size_t> order(layout.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (spec.setting<int64_t>("channels_last")) std::rotate(&order[1], &order[2], &order.back() + 1);
+  return dense(layout, order);
 }
 
 Layout per_channel(const KernelSpec& spec, size_t slot, const Layout& image) {

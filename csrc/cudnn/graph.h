@@ -72,6 +72,7 @@ class GraphKernel : public GpuKernel {
   // Stored in scratch memory, and zero when the graph starts.
   Descriptor temporary(const Layout& like);
   Descriptor scalar(float value, size_t rank);
+  Descriptor graph_of(const std::vector<Descriptor>& operations) const;
 
   // Takes the first engine that is exact enough and deterministic. Throws if there is none.
   void use(const std::vector<Descriptor>& operations);
@@ -94,6 +95,12 @@ class GraphKernel : public GpuKernel {
   std::optional<Descriptor> plan_;
   std::string engine_;
 };
+
+// Still to be finalized, as it may get a second operand.
+Descriptor pointwise(cudnnPointwiseMode_t mode, const Descriptor& x, const Descriptor& y);
+
+// With the strides that `order` gives, from the outermost axis, even to axes of size 1.
+Layout dense(Layout layout, const std::vector<size_t>& order);
 
 // cuDNN wants at least two spatial axes, and reads the format off the strides, even where a size
 // of 1 leaves them free. `layout` is dense in the format that the step names.

@@ -1,3 +1,4 @@
+#include <cudnn.h>
 #include <pybind11/stl.h>
 
 #include "cudnn/compiler.h"
@@ -34,6 +35,7 @@ PYBIND11_MODULE(_gpu, module) {
   bridge::bind_executor(module);
   module.def("compile", compile);
   module.def("nvrtc_version", bridge::gpu::nvrtc_version);
+  module.attr("cudnn_version") = CUDNN_VERSION;
   py::class_<GpuDevice, bridge::Device, std::shared_ptr<GpuDevice>>(module, "GpuDevice",
                                                                     py::module_local())
       .def(py::init<int>(), py::arg("ordinal"))

@@ -15,7 +15,7 @@ from paddle_bridge import ir
 from paddle_bridge.backends.backend import Compiled
 from paddle_bridge.backends.gpu import GpuBackend
 from paddle_bridge.ir import DType, dims
-from support import host_gpu, models
+from support import host_gpu, models, serving
 from support.graphs import assert_close, check_compiled, trace
 from support.programs import Program, bridged
 
@@ -224,6 +224,17 @@ def test_a_predictor_uploads_its_weights_once(gpu, cudnn, tmp_path):
             assert_close(output.copy_to_cpu(), expected)
     assert gpu.bytes_uploaded - before == x.nbytes
     assert "cudnn.conv" in activity.kernels
+
+
+@pytest.mark.parametrize("length", [11, -1])
+def test_a_served_transformer_of_fixed_sizes_has_fused_attention(gpu, cudnn, length, tmp_path):
+    layer, x = paddle.nn.TransformerEncoderLayer(32, 2, 32), serving.normal(2, 11, 32)
+    mask = np.where(serving.normal(2, 1, 1, 11) > -1, 0, -1e4).astype("float32")
+    files = serving.save(serving.Net(layer, layer), tmp_path, [2, length, 32], [2, 1, 1, length])
+    expected = layer(*map(paddle.to_tensor, (x, mask))).numpy()
+    with bridged(device="gpu", precision="bf16") as activity:
+        assert_close(*serving.run(serving.create(files), x, mask), expected, 1e-2)
+    assert ("cudnn.attention" in activity.kernels) == (length > 0)
 
 
 def test_to_static_runs_on_the_gpu_or_says_why_not(gpu):

@@ -54,7 +54,13 @@ def test_paths_that_only_the_gpu_has(gpu, precision, subtests):
 
 
 def test_bfloat16(gpu, cudnn):
-    assert check_in_bfloat16(GpuBackend(precision="bf16"), recordings.of_gpu_paths()) == 6
+    assert check_in_bfloat16(GpuBackend(precision="bf16"), recordings.of_gpu_paths()) == 11
+
+
+def test_attention_runs_in_cudnn_where_that_has_an_engine(gpu, cudnn):
+    rows = [row for row in recordings.of_gpu_paths() if "attention" in row.label]
+    for row, compiled in zip(rows, compile_together(gpu, rows, "bf16"), strict=True):
+        assert (kernels_of(compiled).count("cudnn.attention") == 1) == ("odd" not in row.label)
 
 
 def test_cudnn_has_engines_for_resnet50(gpu, cudnn):

@@ -14,6 +14,7 @@ from paddle_bridge.ir.weights import Weight
 from paddle_bridge.runtime.threads import thread_count
 
 TOLERANCE = 2e-5
+BFLOAT16_STEP = 2**-7
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE, what=""):
@@ -95,7 +96,10 @@ def check_in_bfloat16(backend, rows):
     for row in rows:
         rounding = backend.optimize(row.graph)
         if any(value.dtype is ir.bfloat16.BITS for value in rounding.uses):
-            check_compiled(backend.compile(row.graph), rounding, row.arrays, row.tolerance)
+            compiled = backend.compile(row.graph)
+            rounds_result = "cudnn.attention" in kernels_of(compiled)
+            tolerance = BFLOAT16_STEP if rounds_result else row.tolerance
+            check_compiled(compiled, rounding, row.arrays, tolerance)
             count += 1
     return count
 

@@ -13,6 +13,7 @@ import pytest
 import paddle_bridge
 from paddle_bridge import ir
 from paddle_bridge.ir import Sliding, fused
+from paddle_bridge.ir.fused.layers import attention
 from paddle_bridge.ir.opaque import OpaqueOp
 from paddle_bridge.runtime.segment import Segment
 
@@ -113,6 +114,14 @@ def of_gpu_paths():
     def scatter(base, rows, updates):
         return [ir.scatter_rows(base, rows, updates, accumulate=adds) for adds in (False, True)]
 
+    def attend(query, keys, values, mask=None):
+        mask = mask and mask.broadcast_to((*query.shape[:3], keys.shape[3]))
+        return attention(query, keys, values, mask, scale=0.25)
+
+    heads = (2, 3, 21, 16), (2, 3, 16, 37), (2, 3, 37, 24)
+    padding = np.zeros((2, 1, 1, 37), "float32")
+    padding[0, ..., 30:] = padding[1] = np.finfo("float32").min  # the second is all padding
+    causal = np.triu(np.full((21, 37), -np.inf, "float32"), 1)
     images, wide = [(4, 8, 9, 7)] * 2, [(3, 5, 40, 41)] * 2
     ties = rng.choice(np.array([0, 1, 2, np.nan, -np.inf], "float32"), (3, 1500))
     with_nan = rng.standard_normal((2, 8, 9, 9), "float32")
@@ -158,5 +167,10 @@ def of_gpu_paths():
             (7, 3),
             (3,),
         ),
+        row("attention", attend, *heads),
+        row("attention with padding", attend, *heads, padding),
+        row("causal attention", attend, *heads, causal),
+        row("attention with a term for each query", attend, *heads, (2, 3, 21, 1)),
+        row("attention with odd heads", attend, (1, 2, 5, 15), (1, 2, 15, 9), (1, 2, 9, 15)),
         row("broadcast product", fused.matmul, (4, 1, 3, 5), (1, 2, 5, 7)),
     ]

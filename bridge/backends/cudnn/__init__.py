@@ -3,7 +3,7 @@
 import functools
 
 from ..library import Library
-from . import convolution, indexing, matmul, normalization, pooling
+from . import attention, convolution, indexing, matmul, normalization, pooling
 from .support import SUPPORT, Format
 
 

@@ -3,6 +3,7 @@
 Those with constant weights compute `activation(product + bias + residual) * gain + shift`.
 """
 
+from .. import bfloat16
 from ..fused_op import fused_op
 from ..graph import Value
 from ..windows import Sliding
@@ -47,9 +48,14 @@ def linear_layer(
 def attention(
     query: Value, keys: Value, values: Value, mask: Value | None, *, scale: float
 ) -> Value:
-    """Of `[batch, head, row, column]` operands. Each key is a column."""
+    """Of `[batch, head, row, column]` operands. Each key is a column.
+
+    The result has the type of the values, even if that is bfloat16.
+    """
     scores = matmul(query, keys) * scale
-    return matmul(softmax(scores if mask is None else scores + mask, axis=-1), values)
+    weights = softmax(scores if mask is None else scores + mask, axis=-1)
+    out = matmul(weights, bfloat16.widened(values))
+    return bfloat16.narrowed(out) if values.dtype is bfloat16.BITS else out
 
 
 def _finish(x: Value, residual: Value | None, activation: str, gain: float, shift: float) -> Value:

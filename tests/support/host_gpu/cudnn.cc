@@ -94,7 +94,7 @@ cudnnStatus_t cudnnBackendFinalize(Descriptor descriptor) {
   }
   if (record.type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {  // building one needs a GPU
     record.graph = latest_graph;
-    if (!getenv("REAL_PLAN")) return CUDNN_STATUS_SUCCESS;
+    return CUDNN_STATUS_SUCCESS;
   }
   return REAL(cudnnBackendFinalize)(descriptor);
 }

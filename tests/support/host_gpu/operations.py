@@ -24,6 +24,9 @@ class Graphs:
 
     def execute(self, graph, count, ids, data):
         self._addresses, self._virtual = {ids[i]: data[i] for i in range(count)}, {}
+        self.run(graph)
+
+    def run(self, graph):
         kinds = {
             "CONVOLUTION_FORWARD_X": self.convolution,
             "CONVOLUTION_BWD_DATA_W": self.convolution,
@@ -32,6 +35,7 @@ class Graphs:
             "RESAMPLE_FWD_XDESC": self.resample,
             "NORM_FWD_XDESC": self.norm,
             "NORM_BWD_XDESC": self.norm_gradient,
+            "SDPA_FWD_QDESC": self.attention,
         }
         for operation in self.get(graph, "OPERATIONGRAPH_OPS"):
             [marker] = [name for name in kinds if self.get(operation, f"OPERATION_{name}")]
@@ -42,19 +46,23 @@ class Graphs:
     def part(self, name):
         return self.get(self._operation, f"{self._prefix}_{name}")[0]
 
-    def tensor(self, name):
+    def stored(self, name):
         tensor = self.part(name)
         [uid], shape = self.get(tensor, "TENSOR_UNIQUE_ID"), self.get(tensor, "TENSOR_DIMENSIONS")
         if self.get(tensor, "TENSOR_IS_VIRTUAL", bool):
             return self._virtual.setdefault(uid, np.empty(shape, np.float32))
         address = self._addresses[uid]
         assert address % 16 == 0 or self.get(tensor, "TENSOR_IS_BY_VALUE", bool)
-        narrow = self.is_set_to(tensor, "TENSOR_DATA_TYPE", "DATA_BFLOAT16")  # and so only read
+        narrow = self.is_set_to(tensor, "TENSOR_DATA_TYPE", "DATA_BFLOAT16")
         element = ctypes.c_uint16 if narrow else ctypes.c_float
         first = np.ctypeslib.as_array((element * 1).from_address(address))
         strides = [first.itemsize * stride for stride in self.get(tensor, "TENSOR_STRIDES")]
-        array = np.lib.stride_tricks.as_strided(first, shape, strides)
-        return (array.astype(np.uint32) << 16).view(np.float32) if narrow else array
+        return np.lib.stride_tricks.as_strided(first, shape, strides)
+
+    def tensor(self, name):
+        """A copy, if it is in bfloat16."""
+        array = self.stored(name)
+        return (array.astype(np.uint32) << 16).view("f") if array.dtype == np.uint16 else array
 
     def convolution(self):
         names = {"FORWARD": "X W Y", "DATA": "DX W DY", "FILTER": "X DW DY"}
@@ -93,6 +101,19 @@ class Graphs:
         else:
             assert self.is_set_to(function, "POINTWISE_MODE", "POINTWISE_RELU_FWD")
             self.tensor("YDESC")[...] = np.fmax(x, 0)
+
+    def attention(self):
+        query, keys, values = (self.tensor(f"{name}DESC") for name in "QKV")
+        out, scores = self.stored("ODESC"), query @ keys.swapaxes(2, 3) * self.tensor("SCALEDESC")
+        has_subgraphs = "ATTR_OPERATION_SDPA_FWD_SUBGRAPH" in self._enums
+        if has_subgraphs and self.get(self._operation, f"{self._prefix}_SUBGRAPH"):
+            result = self.part("SUBGRAPH_OUTPUT_UID")
+            self._virtual[self.part("SUBGRAPH_INPUT_UID")] = scores
+            self.run(self.part("SUBGRAPH"))
+            scores = self._virtual[result]
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        exact = weights @ values / weights.sum(-1, keepdims=True)
+        out[...] = (exact.view(np.uint32) + 0x8000) >> 16
 
     def resample(self):
         x, y, geometry = self.tensor("XDESC"), self.tensor("YDESC"), self.part("DESC")

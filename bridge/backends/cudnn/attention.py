@@ -1,0 +1,45 @@
+"""A served model's attention. cuDNN has engines for it in bfloat16, but not in float32."""
+
+from ... import native
+from ...codegen.memory import Strided
+from ...ir import Node, Value, bfloat16
+from ...ir.fused.layers import attention
+from ..library import Operand, Request, row_major
+from .support import Format, is_aligned, supports
+
+_FEATURES = range(8, 257, 8)
+_FIRST_VERSION_WITH_MASKS = 92100
+_BY_POSITION, _KEYS_BY_POSITION = (0, 2, 1, 3), (0, 3, 1, 2)
+
+
+def _heads(value: Value, order: tuple[int, ...] = _BY_POSITION) -> Operand:
+    return Operand(value, lambda _: order, lambda x: x.is_dense(order) and is_aligned(x))
+
+
+def _is_repeated_rows(place: Strided) -> bool:
+    stored = tuple(
+        n if stride != 0 else 1 for n, stride in zip(place.shape, place.strides, strict=True)
+    )
+    is_whole_rows = stored[-1] == place.shape[-1]
+    return is_whole_rows and place._replace(shape=stored).is_dense() and is_aligned(place)
+
+
+@supports(attention)
+def fused_attention(node: Node, layout: Format) -> Request | None:
+    """Only for fixed sizes: cuDNN compiles for each new one, which takes 0.4 s a layer."""
+    query, keys, values, mask = node.inputs
+    assert query and keys and values
+    if query.dtype is not bfloat16.BITS or not all(isinstance(x.size, int) for x in node.operands):
+        return None
+    if query.shape[-1] not in _FEATURES or values.shape[-1] not in _FEATURES:
+        return None
+    if mask and native.load_gpu_executor().cudnn_version < _FIRST_VERSION_WITH_MASKS:
+        return None
+    inputs = {
+        "query": _heads(query),
+        "keys": _heads(keys, _KEYS_BY_POSITION),
+        "values": _heads(values),
+        "mask": mask and Operand(mask, row_major, _is_repeated_rows),
+    }
+    settings = {**layout.settings, **node.attrs}
+    return Request("cudnn.attention", inputs, {"out": _heads(node.out)}, {}, settings)
