@@ -2,35 +2,83 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..ir.weights import Weight
 from ..runtime.segment import InputSpec, Segment
 from .pir import PirBlock
-from .records import Cluster, OpRecord, Role, Slot, Variable, spec_of
+from .records import Cluster, OpRecord, Role, Slot, Variable, spec_of, variables
+
+_PARAMETER = "builtin.parameter"
 
 
 class ModelBlock(PirBlock):
-    def __init__(self, program: Any, weights: Mapping[str, Weight]) -> None:
-        super().__init__(program)
-        self.clusters: list[Cluster] = []
+    def __init__(
+        self,
+        program: Any,
+        weights: Mapping[str, Weight],
+        body: Any = None,
+        outer: ModelBlock | None = None,
+    ) -> None:
+        super().__init__(program, True, body, outer)
+        self.clusters: dict[Segment, Cluster] = outer.clusters if outer else {}  # of all blocks
+        self._weights = weights
+        self._frozen: dict[Variable | None, Weight] = {}
         for record in self.records:
             self._drop_unread_results(record)
+            self._spare_what_bodies_only_read(record)
             record.attrs = {name: a for name, a in record.attrs.items() if _is_plain(a)}
-        overwritten = {
-            v.storage for r in self.records if r.role is not Role.SOURCE for v in r.writes
-        }
+        if outer:
+            self._inherit_weights(outer)
+        else:
+            self._freeze_weights()
+
+    def _read_body(self, body: Any) -> ModelBlock:
+        return ModelBlock(self._program, self._weights, body, self)
+
+    def _overwritten(self) -> set[Variable]:
+        return {v.storage for r in self.records if r.role is not Role.SOURCE for v in r.writes}
+
+    def _freeze_weights(self) -> None:
+        overwritten = self._overwritten()
         for record in self.records:
-            if record.name == "builtin.parameter":
+            if record.name == _PARAMETER:
                 [variable] = record.writes
-                weight = weights.get(self._ops[record][0].str_attr("parameter_name"))
+                weight = self._weights.get(self._ops[record][0].str_attr("parameter_name"))
                 if weight is None or variable.storage in overwritten:
                     continue
                 if variable.spec == spec_of(
                     weight.array.dtype.name, weight.array.shape
                 ) and isinstance(variable.spec, InputSpec):
                     record.role, record.attrs = Role.CONSTANT, {"weight": weight}
+                    self._frozen[variable] = weight
+
+    def _inherit_weights(self, outer: ModelBlock) -> None:
+        """Each gets a record that stands for no op of this block."""
+        for outside, variable in self._borrowed.items():
+            if (weight := outer._frozen.get(outside)) is not None:
+                self._frozen[variable] = weight
+                outputs, attrs = {"out": variable}, {"weight": weight}
+                self._ops[OpRecord(_PARAMETER, -1, Role.CONSTANT, {}, outputs, attrs)] = []
+
+    def _spare_what_bodies_only_read(self, record: OpRecord) -> None:
+        """What a loop starts from or a body hands on may be overwritten under another name."""
+        if not record.bodies:
+            return
+        op = self._ops[record][0]
+        exposed: set[Variable | None] = {
+            v.storage for v in variables(*map(self._slot, op.operands_source()))
+        }
+        for body in map(self._read_body, op.blocks()):
+            changed = body._overwritten()
+            for inner in body.records:
+                if inner.role is Role.STRUCTURE or (inner.obstacle and not inner.bodies):
+                    changed.update(v.storage for v in inner.reads)
+            exposed.update(outside for outside, v in body._borrowed.items() if v in changed)
+        spared = [v for v in record.reads if v.storage.persistent and v.storage not in exposed]
+        record.outputs = {name: slot for name, slot in record.outputs.items() if slot not in spared}
 
     def _drop_unread_results(self, record: OpRecord) -> None:
         """Those after the first are for gradients, and older releases declared other shapes."""
@@ -47,15 +95,23 @@ class ModelBlock(PirBlock):
     def rewrite(
         self, order: Sequence[OpRecord | Cluster], segments: Mapping[Cluster, Segment]
     ) -> None:
-        # Paddle refuses to load a model that has no parameter, so the smallest stays.
-        if frozen := [record for record in self.records if "weight" in record.attrs]:
-            min(frozen, key=lambda record: len(record.attrs["weight"])).role = Role.SOURCE
-        super().rewrite(order, segments)
-        self.clusters = list(segments)
+        for record in self.records:
+            if "weight" in record.attrs:
+                record.role = Role.SOURCE  # until `drop_unread_parameters`
+        super().rewrite([x for x in order if isinstance(x, Cluster) or self._ops[x]], segments)
+        self.clusters.update((segment, cluster) for cluster, segment in segments.items())
         # Paddle's Predictor takes other sizes than a model was saved with. So must later variants.
         for variable in (v for c in segments for record in c.ops for v in record.writes):
             if isinstance(spec := variable.spec, InputSpec):
                 variable.spec = spec._replace(shape=(None,) * len(spec.shape))
+
+    def drop_unread_parameters(self) -> set[str]:
+        """Returns those that remain. Paddle refuses a model without any, so the smallest stays."""
+        parameters = [op for op in self._block.ops if op.name() == _PARAMETER]
+        unread = [op for op in parameters if op.result(0).use_empty()]
+        for op in sorted(unread, key=lambda op: math.prod(op.result(0).shape))[1:]:
+            self._block.remove_op(op)
+        return {op.str_attr("parameter_name") for op in self._block.ops if op.name() == _PARAMETER}
 
 
 def _is_plain(attribute: object) -> bool:

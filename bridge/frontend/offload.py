@@ -57,7 +57,8 @@ def offload(
 ) -> list[Segment]:
     """The segments must be kept alive for as long as the rewritten program may run.
 
-    `veto` sees the ops that were declined, and may give a reason to leave all the rest as well.
+    `veto` sees each block's declined ops, and may give a reason to leave all the rest as well.
+    The program may be partly rewritten by then, and must be discarded.
     """
     started, settings = time.perf_counter(), settings or flags.current()
     summary = ProgramRecord(
@@ -65,7 +66,8 @@ def offload(
     )
     # Until the rewrite is done, all of it is Paddle's.
     failed = "the bridge failed on this program"
-    summary.fallbacks = _fallbacks({r: failed for r in block.records if r.role is Role.COMPUTE})
+    compute = [record for record in block.records if record.role is Role.COMPUTE]
+    summary.fallbacks = _fallbacks(dict.fromkeys(compute, failed))
     PROGRAMS.append(summary)
 
     backend = backend_for(settings, summary.threads)
@@ -74,12 +76,17 @@ def offload(
     blocks = [block]
     for current in blocks:
         planner = _Planner(current.records, settings, is_body=current is not block)
-        order, compiled = _offload_block(current, planner, backend, veto)
+        order, graphs = planner.plan(backend.library)
+        if reason := veto(planner.declined):
+            own = planner.declined if current is block else {}
+            summary.parts, summary.fallbacks = [], _fallbacks(dict.fromkeys(compute, reason) | own)
+            return []
+        compiled = _compile(current, order, graphs, planner, backend)
         if compiled and current is block:
             summary.parts = parts_of(order)
         segments |= compiled
         declined = {r: planner.declined[r] for r in current.records if r in planner.declined}
-        entered = [r for r in declined if r.bodies and not is_denied(r.name, settings)]
+        entered = [r for r in declined if r.bodies]
         blocks += [read() for record in entered for read in record.bodies]
         fallbacks += _fallbacks(declined, entered)
 
@@ -89,13 +96,13 @@ def offload(
     return list(segments.values())
 
 
-def _offload_block(
-    block: Block, planner: _Planner, backend: Backend, veto: Veto
-) -> tuple[list[OpRecord | Cluster], dict[Cluster, Segment]]:
-    order, graphs = planner.plan(backend.library)
-    if reason := veto(planner.declined):
-        compute = (record for record in block.records if record.role is Role.COMPUTE)
-        graphs, planner.declined = {}, dict.fromkeys(compute, reason) | planner.declined
+def _compile(
+    block: Block,
+    order: Sequence[OpRecord | Cluster],
+    graphs: Mapping[Cluster, Graph],
+    planner: _Planner,
+    backend: Backend,
+) -> dict[Cluster, Segment]:
     segments = {
         cluster: Segment(
             functools.partial(build_graph, cluster, planner.constants),
@@ -110,7 +117,7 @@ def _offload_block(
         compare_with_paddle(block, segments, planner.constants)
     if segments:
         block.rewrite(order, segments)
-    return order, segments
+    return segments
 
 
 def _fallbacks(
@@ -173,7 +180,7 @@ class _Planner:
                 if record.role is not Role.COMPUTE:
                     continue
                 if is_denied(record.name, self.settings):
-                    self.declined[record] = DENIED
+                    self.declined[record], record.bodies = DENIED, ()
                 else:
                     self._try(translation, record)
                 if record in self.declined:

@@ -43,6 +43,17 @@ def _short_name(op: Any) -> str:
     return str(op.name()).removeprefix("pd_op.")
 
 
+def _is_described(op: Any) -> bool:
+    """Whether its operands have names. Those of `select_input`, from old models, do not."""
+    if not op.name().startswith("pd_op.") or op.num_regions():
+        return False
+    try:
+        op.get_input_names()
+    except ValueError:
+        return False
+    return True
+
+
 def _nested_ops(op: Any) -> Iterator[Any]:
     for block in op.blocks() if op.num_regions() else ():
         for inner in block.ops:
@@ -138,7 +149,7 @@ class PirBlock:
         record = OpRecord(_short_name(op), position, _role(op))
         self._ops[record] = [op]
         operands = list(map(self._slot, op.operands_source()))
-        described = op.name().startswith("pd_op.") and not op.num_regions()
+        described = _is_described(op)
         in_place = core.pir.get_op_inplace_info(op) if described else {}
         aliases = {result: operands[operand] for result, operand in in_place.items()}
         if attribute := _NAME_ATTRIBUTE_OF_SOURCE.get(op.name()):
@@ -168,15 +179,16 @@ class PirBlock:
             operands += map(self._slot, core.pir.get_used_external_value(op))
             record.nested = [_short_name(inner) for inner in nested if _role(inner) is Role.COMPUTE]
         if self._with_bodies and op.name() in _CONTROL_FLOW:
-            record.bodies = [
-                functools.partial(PirBlock, self._program, True, b, self) for b in op.blocks()
-            ]
+            record.bodies = [functools.partial(self._read_body, body) for body in op.blocks()]
         record.inputs = {str(i): slot for i, slot in enumerate(operands)}
         overwritten = operands if record.role is Role.COMPUTE else []
         record.outputs = {str(i): slot for i, slot in enumerate([*results, *overwritten])}
         record.obstacle = (
-            "control flow stays with Paddle" if nested else "it is not Paddle's own op"
+            "control flow stays with Paddle" if nested else "there is no translator for it"
         )
+
+    def _read_body(self, body: Any) -> PirBlock:
+        return PirBlock(self._program, True, body, self)
 
     def _result(self, record: OpRecord, value: Any, alias: Any) -> Any:
         if not value.initialized():

@@ -114,13 +114,19 @@ def serve(config: Any, settings: flags.Settings, threads: int) -> ServedModel | 
         if model.is_json and config.model_from_memory():  # which Paddle cannot load itself
             return ServedModel(model.program_bytes, list(model.parameters.values()), [], threads)
         return None
-    numbers = (engine_op.attributes(segment, []).segment for segment in segments)
-    program = _SEGMENT_NUMBER.sub(lambda _: b"%d" % next(numbers), rewritten.program)
+    program = _renumbered(rewritten.program, segments)
     parameters = [model.parameters[name] for name in rewritten.parameters]
     served = ServedModel(program, parameters, segments, threads)
     for weight in weights.values():
         weakref.finalize(served, weight.release).atexit = False  # a daemon thread may still serve
     return served
+
+
+def _renumbered(program: bytes, segments: Sequence[Segment]) -> bytes:
+    """The engine ops were numbered in the order of the segments, perhaps by another process."""
+    old = sorted(_SEGMENT_NUMBER.findall(program), key=int)
+    new = {n: engine_op.attributes(s, []).segment for n, s in zip(old, segments, strict=True)}
+    return _SEGMENT_NUMBER.sub(lambda found: b"%d" % new[found[0]], program)
 
 
 def _compile(
@@ -134,14 +140,13 @@ def _compile(
     summary = next(record for record in reversed(PROGRAMS) if record.entry_point == ENTRY_POINT)
     if not segments:
         return _Rewritten(b"", [], [], summary.fallbacks), []
+    read = block.drop_unread_parameters()
     with memory_file() as path:
         core.serialize_pir_program(model.program, str(path))
         program = path.read_bytes()
-    ops = model.program.global_block().ops
-    read = {op.str_attr("parameter_name") for op in ops if op.name() == "builtin.parameter"}
     parts = [
         _Part([op.name for op in c.ops], (len(c.outputs), bool(c.state)), segment.saved())
-        for c, segment in zip(block.clusters, segments, strict=True)
+        for segment, c in block.clusters.items()
     ]
     parameters = sorted(read & set(weights))
     return _Rewritten(program, parameters, parts, summary.fallbacks, summary.parts), segments
@@ -166,6 +171,7 @@ def _restore(
 def _reason_to_hand_back(declined: Mapping[OpRecord, str]) -> str | None:
     for reason, pattern in _OBSTACLES.items():
         for record, why in declined.items():
-            if name := next(filter(pattern.search, (record.name, *record.nested)), None):
+            inner = () if record.bodies else record.nested  # a body is asked about in its turn
+            if name := next(filter(pattern.search, (record.name, *inner)), None):
                 return f"the model is handed back for its {name} ({why}): {reason}"
     return None

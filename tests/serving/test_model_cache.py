@@ -14,12 +14,6 @@ from support.serving import assert_matches, create, in_new_process, normal, run,
 X = normal(2, 3, 9, 11)
 
 
-@pytest.fixture
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "paddle-bridge"
-
-
 def compiles(net, files, x=X, **options):
     with bridged(**options), mock.patch.object(serving, "_compile", wraps=serving._compile) as spy:
         assert_matches(net, create(files), x)
