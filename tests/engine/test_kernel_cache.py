@@ -47,8 +47,9 @@ def test_damaged_entries_are_made_again(loads_llvm, tmp_path):
     assert [loads_llvm(), loads_llvm()] == [True, False]
 
 
-def test_the_host_is_the_one_that_llvm_finds():
-    assert Target.host() == Target(*compiler.host())
+def test_the_host_is_the_one_that_llvm_finds(monkeypatch):
+    monkeypatch.setattr(native.load_executor(), "vector_lanes", lambda: 16)  # no limit
+    assert Target.host.__wrapped__() == Target(*compiler.host())
 
 
 def test_onednns_limit_holds_for_loops_too(monkeypatch):
