@@ -22,6 +22,11 @@ def channels_last(rank: int) -> Sequence[int]:
     return (0, *range(2, rank), 1)
 
 
+def heads_side_by_side(rank: int) -> Sequence[int]:
+    """Of attention, as the layers before and after it have them."""
+    return 0, 2, 1, 3
+
+
 @dataclass(frozen=True)
 class Operand:
     """A kernel's input or output, and the layout that it wants."""

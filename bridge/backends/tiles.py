@@ -1,12 +1,12 @@
 """The CPU's own kernels for inference (csrc/cpu/tile.h). A new size costs them nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from ..codegen.memory import Strided
 from ..ir import Node, Shape, Sliding, Value, dims
 from ..ir.fused.layers import attention, conv_layer, linear_layer
 from ..ir.weights import is_constant
-from .library import Library, Operand, Request, channels_last, dense, row_major
+from .library import Library, Operand, Request, channels_last, dense, heads_side_by_side, row_major
 from .onednn.support import is_float32
 
 TILES = Library()
@@ -66,11 +66,6 @@ def layer(node: Node) -> Request | None:
     return with_epilogue("layer", node, source, Operand(weight), geometry)
 
 
-def _heads_side_by_side(rank: int) -> Sequence[int]:
-    """As the next layer reads them."""
-    return 0, 2, 1, 3
-
-
 @TILES.supports(attention)
 def fused_attention(node: Node) -> Request | None:
     query, keys, values, mask = node.inputs
@@ -87,5 +82,5 @@ def fused_attention(node: Node) -> Request | None:
         "values": _anywhere(values),
         "mask": mask and _anywhere(mask),
     }
-    out = Operand(node.out, _heads_side_by_side, by_rows)
+    out = Operand(node.out, heads_side_by_side, by_rows)
     return Request("attention", inputs, {"out": out}, settings=node.attrs)

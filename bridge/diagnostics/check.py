@@ -68,13 +68,14 @@ class _Checker:
         outputs, graph = segment.run(arrays)
         if graph is None:  # it ran in NumPy, or was compiled after the flag was turned off
             return outputs
+        actual = results_of(graph, outputs, arrays)
         with _one_at_a_time:
             try:
-                self._compare(graph, inputs, results_of(graph, outputs, arrays))
+                self._compare(graph, inputs, actual)
             except ReferenceFailed as error:
                 warn_once(f"Paddle cannot repeat a segment's ops ({error}), so NumPy checks it")
                 self._reference = None
-                self._compare(graph, inputs, results_of(graph, outputs, arrays))
+                self._compare(graph, inputs, actual)
         return outputs
 
     def _compare(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:

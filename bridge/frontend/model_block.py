@@ -24,7 +24,6 @@ class ModelBlock(PirBlock):
     ) -> None:
         super().__init__(program, True, body, outer)
         self.clusters: dict[Segment, Cluster] = outer.clusters if outer else {}  # of all blocks
-        self._weights = weights
         self._frozen: dict[Variable | None, Weight] = {}
         for record in self.records:
             self._drop_unread_results(record)
@@ -33,20 +32,20 @@ class ModelBlock(PirBlock):
         if outer:
             self._inherit_weights(outer)
         else:
-            self._freeze_weights()
+            self._freeze(weights)
 
     def _read_body(self, body: Any) -> ModelBlock:
-        return ModelBlock(self._program, self._weights, body, self)
+        return ModelBlock(self._program, {}, body, self)
 
     def _overwritten(self) -> set[Variable]:
         return {v.storage for r in self.records if r.role is not Role.SOURCE for v in r.writes}
 
-    def _freeze_weights(self) -> None:
+    def _freeze(self, weights: Mapping[str, Weight]) -> None:
         overwritten = self._overwritten()
         for record in self.records:
             if record.name == _PARAMETER:
                 [variable] = record.writes
-                weight = self._weights.get(self._ops[record][0].str_attr("parameter_name"))
+                weight = weights.get(self._ops[record][0].str_attr("parameter_name"))
                 if weight is None or variable.storage in overwritten:
                     continue
                 if variable.spec == spec_of(

@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/tile.h"
 
 namespace bridge::tiles {
 namespace {
@@ -23,7 +23,7 @@ struct Geometry {
   int64_t channels, lanes;
   Axis height, width;
 
-  int64_t blocks() const { return (channels + lanes - 1) / lanes; }
+  int64_t blocks() const { return ceil_div(channels, lanes); }
   int64_t first_channel(int64_t block) const { return std::min(block * lanes, channels - lanes); }
   int64_t taps() const { return height.window * width.window; }
 };
@@ -100,13 +100,14 @@ class DepthwiseWeightGradient : public Kernel {
     const auto* x = static_cast<const float*>(operands[x_.slot]);
     const auto* dy = static_cast<const float*>(operands[dy_.slot]);
     auto* sums = reinterpret_cast<float*>(scratch);
-    const int64_t rows = dy_.shape[0] * geometry_.height.positions;
+    const Split rows{dy_.shape[0] * geometry_.height.positions, 1, parts_};
     parallel_for(parts_, product(dy_.shape) * geometry_.taps(), [&](int64_t begin, int64_t end) {
       vectorised([&](auto lanes) BRIDGE_INLINE {
         for (int64_t part = begin; part < end; ++part) {
           float* own = sums + part * sums_in_part_;
           std::fill_n(own, sums_in_part_, 0.f);
-          for (int64_t row = rows * part / parts_; row < rows * (part + 1) / parts_; ++row)
+          const auto [first, count] = rows[part];
+          for (int64_t row = first; row < first + count; ++row)
             add_windows<lanes>(geometry_, row, x, dy, own);
         }
       });

@@ -189,8 +189,8 @@ int64_t estimated_cost(const KernelSpec& spec, int64_t side) {
 }
 
 std::unique_ptr<Kernel> make_winograd(const KernelSpec& spec) {
-  bool larger = estimated_cost(spec, 4) < estimated_cost(spec, 2);
-  if (larger && spec.setting<int64_t>("largest_side") >= 4) {
+  const bool may_be_large = spec.setting<int64_t>("largest_side") >= 4;
+  if (may_be_large && estimated_cost(spec, 4) < estimated_cost(spec, 2)) {
     return std::make_unique<Winograd<4>>(spec);
   }
   return std::make_unique<Winograd<2>>(spec);

@@ -2,18 +2,13 @@
 
 from ... import native
 from ...codegen.memory import Strided
-from ...ir import Node, Value, bfloat16
+from ...ir import Node, bfloat16
 from ...ir.fused.layers import attention
-from ..library import Operand, Request, row_major
-from .support import Format, is_aligned, supports
+from ..library import Operand, Request, heads_side_by_side, row_major
+from .support import Format, dense_and_aligned, is_aligned, supports
 
 _FEATURES = range(8, 257, 8)
 _FIRST_VERSION_WITH_MASKS = 92100
-_BY_POSITION, _KEYS_BY_POSITION = (0, 2, 1, 3), (0, 3, 1, 2)
-
-
-def _heads(value: Value, order: tuple[int, ...] = _BY_POSITION) -> Operand:
-    return Operand(value, lambda _: order, lambda x: x.is_dense(order) and is_aligned(x))
 
 
 def _is_repeated_rows(place: Strided) -> bool:
@@ -36,10 +31,11 @@ def fused_attention(node: Node, layout: Format) -> Request | None:
     if mask and native.load_gpu_executor().cudnn_version < _FIRST_VERSION_WITH_MASKS:
         return None
     inputs = {
-        "query": _heads(query),
-        "keys": _heads(keys, _KEYS_BY_POSITION),
-        "values": _heads(values),
+        "query": dense_and_aligned(query, heads_side_by_side),
+        "keys": dense_and_aligned(keys, lambda _: (0, 3, 1, 2)),  # the same, transposed
+        "values": dense_and_aligned(values, heads_side_by_side),
         "mask": mask and Operand(mask, row_major, _is_repeated_rows),
     }
     settings = {**layout.settings, **node.attrs}
-    return Request("cudnn.attention", inputs, {"out": _heads(node.out)}, {}, settings)
+    outputs = {"out": dense_and_aligned(node.out, heads_side_by_side)}
+    return Request("cudnn.attention", inputs, outputs, {}, settings)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from ...codegen.memory import Strided
 from ...ir import DType, Node, Value
 from ...ir.graph import Op
-from ..library import Operand, Request, channels_last, row_major
+from ..library import Operand, Order, Request, channels_last, row_major
 
 ALIGNMENT = 16  # bytes, which the libraries assume of every operand
 
@@ -23,7 +23,7 @@ class Format(NamedTuple):
 
     def operand(self, value: Value) -> Operand:
         order = channels_last if self.channels_last and value.rank > 1 else row_major
-        return Operand(value, order, lambda x: x.is_dense(order(value.rank)) and is_aligned(x))
+        return dense_and_aligned(value, order)
 
 
 Support: TypeAlias = Callable[..., Request | None]
@@ -42,6 +42,10 @@ def supports(*ops: Op) -> Callable[[Support], Support]:
 
 def is_aligned(place: Strided) -> bool:
     return place.offset * place.buffer.dtype.itemsize % ALIGNMENT == 0
+
+
+def dense_and_aligned(value: Value, order: Order) -> Operand:
+    return Operand(value, order, lambda x: x.is_dense(order(value.rank)) and is_aligned(x))
 
 
 def is_image_of_float32(node: Node) -> bool:

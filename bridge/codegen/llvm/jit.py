@@ -72,10 +72,9 @@ def _key(*question: object) -> str:
 
 
 def _cached(key: str, ask: Callable[[ModuleType], bytes]) -> bytes:
-    if (answer := disk_cache.read(key)) is None:
-        from . import compiler
+    with _lock:  # a thread that waited finds the other's answer on disk
+        if (answer := disk_cache.read(key)) is None:
+            from . import compiler
 
-        with _lock:
-            answer = ask(compiler)
-        disk_cache.write(key, answer)
+            disk_cache.write(key, answer := ask(compiler))
     return answer
