@@ -58,6 +58,16 @@ CASES = [
     Case("conv2d bias relu", lambda *xs: F.relu(F.conv2d(*xs)), IMAGE, FILTER, normal(6)),
     conv2d_transpose(IMAGE, normal(4, 3, 2, 2), stride=2),
     conv2d_transpose(IMAGE, TRANSPOSED, stride=[2, 3], padding=[2, 0, 0, 1], output_padding=1),
+    Case(
+        "conv2d_transpose with a window wholly in padding, which oneDNN does not get",
+        open_sizes(
+            partial(F.conv2d_transpose, stride=[2, 3], padding=[1, 0, 2, 1], output_padding=1),
+            (),
+            4,
+        ),
+        IMAGE,
+        TRANSPOSED,
+    ),
     conv2d_transpose(IMAGE, TRANSPOSED, stride=2, padding="SAME"),
     conv2d_transpose(IMAGE, TRANSPOSED, stride=2, output_size=[20, 16]),
     conv2d_transpose(IMAGE, TRANSPOSED, stride=2, dilation=2, groups=2),
