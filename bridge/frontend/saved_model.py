@@ -162,9 +162,11 @@ def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter
         raise BadModel(f"the parameter {name} has shape {shape}, but the model needs {declared}")
     if description.data_type not in _NUMPY_TYPES:
         raise NotImplementedError(f"the parameter {name} has a type that NumPy lacks")
-    array = np.empty(math.prod(shape), _NUMPY_TYPES[description.data_type])
-    if file.readinto(array.view(np.uint8)) < array.nbytes:  # type: ignore[attr-defined]
+    dtype = np.dtype(_NUMPY_TYPES[description.data_type])
+    # NumPy's own arrays ask for huge pages, which can take twice as long to fill.
+    if len(elements := file.read(size := math.prod(shape) * dtype.itemsize)) < size:
         raise truncated
+    array = np.frombuffer(elements, dtype)
     return Parameter(header + described, array.reshape(shape if -1 in declared else declared))
 
 
