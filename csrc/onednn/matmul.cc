@@ -1,6 +1,7 @@
 // Batched matrix products, with an optional bias and epilogue.
 #include <string_view>
 
+#include "cpu/few_rows.h"
 #include "onednn/matrices.h"
 #include "onednn/primitive.h"
 
@@ -56,7 +57,13 @@ struct Matmul : Primitive {
   }
 };
 
-const Registered<Matmul> matmul("onednn.matmul");
+// The number of rows may be open until now.
+std::unique_ptr<Kernel> make_matmul(const KernelSpec& spec) {
+  auto own = tiles::product_of_few_rows(spec);
+  return own ? std::move(own) : std::make_unique<Matmul>(spec);
+}
+
+const bool registered = (register_kernel("onednn.matmul", make_matmul), true);
 
 }  // namespace
 }  // namespace bridge::onednn

@@ -41,7 +41,8 @@ class Tunable(nn.Layer):
         return GAIN * sum(self.weights) * getattr(self, "boost", 1)
 
     def forward(self, x, scale=1):
-        out = self.activation(self.norm(self.body(x)) + self.config.shift)
+        hidden = self.body(x).sin()  # or the norm would cancel the last bias and its gradient
+        out = self.activation(self.norm(hidden) + self.config.shift)
         return out * self.mask * self.gain * scale + self.offset
 
 

@@ -21,7 +21,7 @@ class Operands:
         ]
         self.rng = rng
 
-    def check(self, function, symbols):
+    def check(self, function, symbols, choices=(1, 1, 2, 5, 18)):
         def on_views(sizes, *inputs):
             return function(*map(view, inputs, self.shapes, self.orders))
 
@@ -35,7 +35,7 @@ class Operands:
         compiled, numbers = compile_graph(graph), np.random.default_rng(0)
         assert any(kernel.startswith("onednn") for kernel in kernels_of(compiled))
         for _ in range(8):
-            sizes = {dims.as_symbol(n): self.rng.choice([1, 1, 2, 5, 18]) for n in symbols}
+            sizes = {dims.as_symbol(n): self.rng.choice(choices) for n in symbols}
             shapes = ([dims.substitute(n, sizes) for n in shape] for shape in stored)
             check_compiled(compiled, graph, [numbers.standard_normal(s, "float32") for s in shapes])
 
@@ -50,6 +50,13 @@ def test_matmul(seed):
     batch = rng.choice([(), (b,), (2, b), (b, 3), (2, b, 2)])
     left, right = (tuple(rng.choice([size, size, size, 1]) for size in batch) for _ in range(2))
     Operands(rng, (*left, m, k), (*right, k, n)).check(fused.matmul, symbols)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_matrices_of_few_rows_and_of_many(seed):
+    m, k, n = symbols = open_sizes("mkn")
+    operands = Operands(random.Random(seed), (m, k), (k, n), (n,))
+    operands.check(fused.linear, symbols, choices=(1, 1, 7, 50, 270))
 
 
 @pytest.mark.parametrize("seed", range(12))

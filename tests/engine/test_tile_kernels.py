@@ -1,4 +1,4 @@
-"""The CPU's own convolutions against their decompositions, on geometry drawn at random."""
+"""The CPU's own kernels against their decompositions, on geometry drawn at random."""
 
 import os
 import random
@@ -105,6 +105,23 @@ def test_a_served_layer_has_the_patches_that_suit_its_size(side, patches):
     sliding = Sliding((1, 1), (1, 1), (1, 1), (1, 1))
     compiled = served_layer(random.Random(0), (1, 64, side, side), (64, 64, 3, 3), sliding)
     assert patches in compiled.executable.statistics().implementations
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5, 11, 12])
+@pytest.mark.parametrize("columns", [3, 64, 83, 1100])
+@pytest.mark.parametrize("walk", ["bands", "dots"])
+def test_few_rows(walk, columns, rows):
+    rng = random.Random(rows * columns)
+    terms = rng.choice([256, 301] if walk == "dots" else [1, 32, 33, 100])
+    activation, has_bias = rng.choice(["", "relu"]), rng.random() < 0.5
+
+    def layer(x, weight, bias):
+        weight = weight.transpose((1, 0)) if walk == "dots" else weight
+        return fused.linear(x, weight, bias if has_bias else None, activation=activation)
+
+    weight = (columns, terms) if walk == "dots" else (terms, columns)
+    compiled = checked(layer, (rows, terms), weight, (columns,))
+    assert f"few_rows:{walk}" in compiled.executable.statistics().implementations
 
 
 def test_a_denied_kernel_gives_way_to_the_next():
