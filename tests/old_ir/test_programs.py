@@ -5,6 +5,7 @@ import paddle
 import pytest
 from paddle import nn, static
 from paddle.nn import functional as F
+from paddle.static.nn.control_flow import ConditionalBlock
 
 from support.graphs import assert_close
 from support.models import batch, small_convnet
@@ -143,7 +144,83 @@ def test_a_loop_stays_with_paddle_between_segments():
 
     activity = check(Program(build, X), [{}, {}], strict=False)
     assert dict(activity.fallbacks)["while"] == "control flow stays with Paddle"
-    assert {"exp", "cos"} <= set(activity.offloaded)
+    assert {"exp", "cos", "sin"} <= set(activity.offloaded)
+
+
+def wave(x):
+    return op("tanh", {"X": op("sin", {"X": x}) + x})
+
+
+def repeat(times, step, start):
+    carried = [paddle.zeros([1], "int64"), start]
+    return static.nn.while_loop(lambda i, _: i < times, lambda i, y: [i + 1, step(y)], carried)[1]
+
+
+def branch(x, positive, otherwise):
+    """Paddle's `cond` no longer builds a second branch in the old IR."""
+    result = op("assign", {"X": x})
+    for holds, then in ((mean(x) > 0, positive), (mean(x) <= 0, otherwise)):
+        with ConditionalBlock([holds], is_scalar_condition=True).block():
+            op("assign", {"X": then(x)}, {"Out": result})
+    return result
+
+
+CONTROL_FLOW = {
+    "loop": lambda x: repeat(3, wave, x + 1),
+    "no turns": lambda x: repeat(0, wave, x + 1),
+    "branches": lambda x: branch(x, wave, lambda x: wave(-x) * 2),
+    "branches in a loop": lambda x: repeat(4, lambda y: branch(y, lambda z: -wave(z), wave), x * 2),
+    "loop in a loop": lambda x: repeat(2, lambda y: repeat(3, wave, y - x), x + 1),
+    "a growing tensor": lambda x: repeat(3, lambda y: wave(paddle.concat([y, x])), x + 1),
+    "weights": lambda x: repeat(3, lambda y: wave(static.nn.fc(y, 200, 2)), x + 1),
+}
+
+
+@pytest.mark.parametrize("build", CONTROL_FLOW.values(), ids=CONTROL_FLOW)
+def test_bodies_of_control_flow_are_offloaded(build):
+    feeds = [{"x": X["x"] + 1}, {"x": X["x"][:3] - 1}, {"x": X["x"] - 2}]
+    activity = check(Program(build, X, dynamic=True), feeds, strict=False)
+    assert "tanh" in activity.offloaded
+    assert "tanh" not in dict(activity.fallbacks)
+
+
+def test_a_body_that_is_differentiated_stays_with_paddle():
+    program = with_gradients(lambda x: branch(wave(x), wave, lambda x: wave(-x)), X)
+    activity = check(program, [{"x": X["x"] + 1}, {"x": X["x"] - 1}], strict=False)
+    assert ("tanh", "inside conditional_block") in activity.fallbacks
+    assert "tanh_grad" in activity.offloaded
+
+
+def test_a_step_that_is_taken_only_in_a_branch():
+    def build(x):
+        loss = mean(wave(static.nn.fc(wave(x), 200, 2).reshape([-1, 100])))
+        static.nn.cond(mean(x) > 0, lambda: paddle.optimizer.Momentum(0.1).minimize(loss) and None)
+        return loss
+
+    feeds = [{"x": X["x"] + shift} for shift in (1, -1, 1, 1)]
+    activity = check(Program(build, X), feeds, strict=False)
+    assert ("momentum", "inside conditional_block_grad") in activity.fallbacks
+
+
+def test_a_gradient_whose_forward_op_is_outside_its_block():
+    def build(x):
+        flat = op("reshape2", {"X": x}, "Out XShape", shape=[-1, 800])
+
+        def back(_):
+            block, dy = static.default_main_program().current_block(), wave(flat)
+            dx = block.create_var(dtype="float32", shape=x.shape)
+            gradient = block.desc.append_op()  # Python has no prototype of a gradient op
+            gradient.set_type("reshape2_grad")
+            gradient.set_input("XShape", flat.op.output("XShape"))
+            gradient.set_input("Out@GRAD", [dy.name])
+            gradient.set_output("X@GRAD", [dx.name])
+            block._sync_with_cpp()
+            return wave(dx)
+
+        return branch(x, back, back)
+
+    activity = check(Program(build, X), strict=False)
+    assert ("reshape_grad", "its forward op is in another block") in activity.fallbacks
 
 
 def test_lod_tensors_stay_with_paddle():

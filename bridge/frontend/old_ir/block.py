@@ -1,10 +1,11 @@
-"""Reads and rewrites the global block of a ProgramDesc."""
+"""Reads and rewrites a block of a ProgramDesc."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..records import NO_INPUT, Cluster, OpRecord, Role, Variable, spec_of, vari
 from . import adapter
 
 _ROLES = {"feed": Role.SOURCE, "fetch": Role.STRUCTURE, "fetch_v2": Role.STRUCTURE}
+_CONTROL_FLOW = {"while", "conditional_block"}
 _HIDDEN_ALIASES = {"share_buffer", "share_data", "coalesce_tensor", "as_strided"}
 _SETS_ITS_OWN_SHAPES = "ALL_KERNELS_MUST_COMPUTE_RUNTIME_SHAPE"
 _ABSENT = core.kEmptyVarName()
@@ -68,29 +70,40 @@ class OldBlock:
     safe, so that ops can be reordered. The other names are pinned, and are updated in place.
     """
 
-    def __init__(self, program: Any) -> None:
-        self._program, self._block = program, program.desc.block(0)
+    def __init__(self, program: Any, index: int = 0) -> None:
+        self._program, self._block = program, program.desc.block(index)
         self._current: dict[str, Variable] = {}  # by the name that the program used
         self._names: dict[Variable, str] = {}
         self._shape_sources: dict[str, Variable] = {}  # what each XShape holds the shape of
-        self._fresh = (f"bridge@{i}" for i in itertools.count())
+        self._fresh = (f"bridge@{index}@{i}" for i in itertools.count())
         self.records: list[_Record] = []
 
         ops = _ops(self._block)
-        inner = [op for block in program.blocks[1:] for op in _ops(block.desc)]
+        others = self._ops_outside({index})
         foreign = [op for op in ops if not adapter.is_known(op) and op.type() not in _ROLES]
-        self._wanted = {name for op in ops + inner for name in _names_read(op)}
-        self._pinned = {name for op in foreign + inner for name in _names(op)}
+        self._wanted = {name for op in ops + others for name in _names_read(op)}
+        self._pinned = {name for op in foreign + others for name in _names(op)}
+        self._pinned.update(name for op in ops for name in _names(op) if not self._is_own(name))
         self._pinned.update(*(n for op in ops for n in adapter.tensor_attributes(op).values()))
         for position, op in enumerate(ops):
             self._read(op, position)
         self._find_constants()
-        self._rule_out_hidden_state(inner)
+        self._rule_out_hidden_state(others)
 
     # Reading
 
+    def _is_own(self, name: str) -> bool:
+        return bool(self._block.has_var(name.encode()))
+
+    def _declaration(self, name: str) -> Any:
+        return self._block.find_var_recursive(name.encode())
+
+    def _ops_outside(self, blocks: Container[int]) -> list[Any]:
+        others = (block.desc for block in self._program.blocks if block.idx not in blocks)
+        return [op for block in others for op in _ops(block)]
+
     def _declare(self, name: str, stored_as: str) -> Variable:
-        declared = self._block.find_var(name.encode())
+        declared = self._declaration(name)
         spec: InputSpec | str
         if declared is None or declared.type() != core.VarDesc.VarType.DENSE_TENSOR:
             spec = "not a dense tensor"
@@ -117,7 +130,7 @@ class OldBlock:
         name = next(self._fresh)
         new = self._block.var(name.encode())
         new.set_type(core.VarDesc.VarType.DENSE_TENSOR)
-        original = like and self._block.find_var(like.encode())
+        original = like and self._declaration(like)
         new.set_dtype(original.dtype() if original else core.VarDesc.VarType.FP32)
         new.set_shape(original.shape() if original else [0])
         return name
@@ -175,18 +188,34 @@ class OldBlock:
         for variable in earlier.intersection(record.writes):
             if isinstance(variable.spec, InputSpec) and None in variable.spec.shape:
                 record.obstacle = f"it may change the size of {self._names[variable]}"
+        for variable in record.writes:  # a loop may change its size, whatever it declares
+            if not (variable.persistent or self._is_own(self._names[variable])):
+                record.obstacle = "it hands a result out of its block"
+        shapes = record.op.inputs().get("XShape", ())
+        if adapter.holds_only_a_shape(record.op, "XShape") and shapes - self._shape_sources.keys():
+            record.obstacle = "its forward op is in another block"
 
     def _read_opaque(self, record: _Record) -> None:
         """Control flow and unknown ops, which may overwrite whatever they can see."""
         nested = list(self._nested_ops(record.op))
         names = dict.fromkeys(name for op in (record.op, *nested) for name in _names(op))
-        seen = [self._variable(name) for name in names if self._block.has_var(name.encode())]
+        seen = [self._variable(name) for name in names if self._declaration(name)]
         record.needs += variables(seen)
         record.outputs = {"all": seen}
         record.nested = [op.type() for op in nested]
         record.obstacle = (
             "control flow stays with Paddle" if nested else "this old op has no known counterpart"
         )
+        if record.op.type() in _CONTROL_FLOW and self._keeps_to_itself(record.op):
+            bodies = _inner_blocks(record.op)
+            record.bodies = [functools.partial(OldBlock, self._program, body) for body in bodies]
+
+    def _keeps_to_itself(self, op: Any) -> bool:
+        """The gradient of control flow looks into its body's variables, by their names."""
+        bodies = (self._program.desc.block(index) for index in _inner_blocks(op))
+        own = {variable.name() for body in bodies for variable in body.all_vars()}
+        within = {index for each in (op, *self._nested_ops(op)) for index in _inner_blocks(each)}
+        return all(own.isdisjoint(_names(other)) for other in self._ops_outside(within))
 
     def _nested_ops(self, op: Any) -> Iterator[Any]:
         for index in _inner_blocks(op):
@@ -212,9 +241,9 @@ class OldBlock:
             if record.name == "full" and fixed and not (record.reads or record.obstacle):
                 record.role = Role.CONSTANT
 
-    def _rule_out_hidden_state(self, inner: list[Any]) -> None:
+    def _rule_out_hidden_state(self, others: list[Any]) -> None:
         declined = [record.op for record in self.records if record.obstacle]
-        for op in declined + inner:
+        for op in declined + others:
             if op.type() in _HIDDEN_ALIASES:
                 problem = "makes tensors share memory"
             elif adapter.uses_onednn(op):
@@ -242,7 +271,7 @@ class OldBlock:
             ):
                 self._append_again(item.op, shapes_made)
         self._block._remove_op(0, old_count)
-        self._program.global_block().ops.clear()
+        self._program.block(self._block.id).ops.clear()
         self._program._sync_with_cpp()
 
     def _append(self, op_type: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
