@@ -10,12 +10,13 @@ from .backend import Backend
 from .depthwise import DEPTHWISE
 from .library import Call, Library
 from .onednn import ONEDNN
+from .strips import STRIPS
 from .tiles import TILES
 from .winograd import WINOGRAD
 
 
 class CpuBackend(Backend):
-    library = Library(DEPTHWISE, WINOGRAD, TILES, ONEDNN)
+    library = Library(DEPTHWISE, WINOGRAD, STRIPS, TILES, ONEDNN)
 
     def __init__(self, threads: int, target: Target | None = None, precision: str = "fp32") -> None:
         self.native = native.load_executor()

@@ -82,9 +82,9 @@ def _products(kernel: str, shapes: dict[str, list[int]], dims: dict[str, list[in
     match kernel, shapes:
         case "matmul", {"a": a, "out": out}:
             return math.prod(out) * a[-1]
-        case "conv" | "depthwise", {"out": image, "weight": weight}:
+        case "conv" | "depthwise" | "strips", {"out": image, "weight": weight}:
             pass
-        case "conv_input_grad", {"dy": image, "weight": weight}:
+        case "conv_input_grad" | "strips_input_grad", {"dy": image, "weight": weight}:
             pass
         case _, {"dy": image, "out": weight} if kernel.endswith("weight_grad"):
             pass

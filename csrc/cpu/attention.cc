@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "core/kernel.h"
+#include "cpu/panels.h"
 #include "cpu/parallel.h"
-#include "cpu/tile.h"
 
 namespace bridge::tiles {
 namespace {
@@ -16,34 +16,11 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int64_t padded(int64_t columns) { return round_up(columns, kPanel); }
 
 // One head's part of a `[batch, head, row, column]` operand.
-struct Matrix {
-  Matrix(const Layout& layout, void* const* operands, int64_t image, int64_t head)
-      : data(static_cast<float*>(operands[layout.slot]) + image * layout.strides[0] +
-             head * layout.strides[1]),
-        rows(layout.shape[2]),
-        columns(layout.shape[3]),
-        down(layout.strides[2]),
-        across(layout.strides[3]) {}
-
-  BRIDGE_INLINE void pack(float* __restrict panels) const {
-    for (int64_t first = 0; first < columns; first += kPanel) {
-      const int64_t count = std::min(kPanel, columns - first);
-      for (int64_t row = 0; row < rows; ++row, panels += kPanel) {
-        const float* from = data + row * down + first * across;
-        if (count < kPanel) {
-          for (int j = 0; j < kPanel; ++j) panels[j] = j < count ? from[j * across] : 0;
-        } else if (across == 1) {
-          std::memcpy(panels, from, kPanel * sizeof(float));
-        } else {
-          BRIDGE_UNROLL for (int j = 0; j < kPanel; ++j) panels[j] = from[j * across];
-        }
-      }
-    }
-  }
-
-  float* data;
-  int64_t rows, columns, down, across;
-};
+Matrix head_of(const Layout& operand, void* const* operands, int64_t image, int64_t head) {
+  const Dims &shape = operand.shape, &strides = operand.strides;
+  return {static_cast<float*>(operands[operand.slot]) + image * strides[0] + head * strides[1],
+          shape[2], shape[3], strides[2], strides[3]};
+}
 
 // `out[i] = factors[i] * rows[i] @ panels`, for the first `height` rows.
 template <int kLanes>
@@ -98,7 +75,7 @@ struct Queries {
       const float *queries[kRows], *weights[kRows];
       float factors[kRows];
       for (int64_t i = 0; i < kRows; ++i) {  // spare rows repeat the last
-        queries[i] = query.data + (top + std::min(i, height - 1)) * query.down;
+        queries[i] = query.at(top + std::min(i, height - 1), 0);
         weights[i] = scores + std::min(i, height - 1) * stride;
         factors[i] = scale;
       }
@@ -106,14 +83,14 @@ struct Queries {
       for (int64_t i = 0; i < height; ++i) {
         float* row = scores + i * stride;
         if (mask) {
-          const float* terms = mask->data + (top + i) * mask->down;
+          const float* terms = mask->at(top + i, 0);
           for (int64_t j = 0; j < length; ++j) row[j] += terms[j * mask->across];
         }
         std::fill(row + length, row + stride, -kInfinity);
         factors[i] = 1 / exponentiate<kLanes>(row, stride);
       }
-      multiply<kLanes>(weights, values, length, out.columns, factors, height,
-                       out.data + top * out.down, out.down);
+      multiply<kLanes>(weights, values, length, out.columns, factors, height, out.at(top, 0),
+                       out.down);
     }
   }
 };
@@ -143,12 +120,12 @@ class Attention : public Kernel {
       for (int64_t task, packed = -1; tasks.take(task);) {
         const int64_t top = task % parts * kQueriesInTask;
         const auto of = [&](const Layout& operand) {
-          return Matrix(operand, operands, task / parts / heads, task / parts % heads);
+          return head_of(operand, operands, task / parts / heads, task / parts % heads);
         };
         const bool is_new_head = std::exchange(packed, task / parts) != task / parts;
         const auto mask = mask_ ? std::optional(of(*mask_)) : std::nullopt;
         vectorised([&](auto lanes) BRIDGE_INLINE {
-          if (is_new_head) of(keys_).pack(keys), of(values_).pack(values);
+          if (is_new_head) pack<lanes>(of(keys_), keys), pack<lanes>(of(values_), values);
           Queries{of(query_), of(out_), mask,    keys, values,
                   scores,     scale_,   length_, top,  std::min(top + kQueriesInTask, queries)}
               .run<lanes>();

@@ -27,7 +27,7 @@ Layout as_images(Layout matrix) {
 }
 
 // As [panel of outputs][window entry][input channel][output], padded with zeros.
-std::shared_ptr<const dnnl::memory> in_panels(Layout weights) {
+std::shared_ptr<const dnnl::memory> packed(Layout weights) {
   if (weights.shape.size() == 2) {
     std::swap(weights.shape[0], weights.shape[1]);
     std::swap(weights.strides[0], weights.strides[1]);
@@ -48,7 +48,7 @@ class Layer : public Kernel {
   explicit Layer(const KernelSpec& spec)
       : x_(as_images(spec.operand("x"))),
         out_(as_images(spec.operand("out"))),
-        weights_(in_panels(spec.operand("weight"))),
+        weights_(packed(spec.operand("weight"))),
         inputs_(x_.shape[1]),
         terms_(inputs_ * product(spec.dims("window"))),
         parts_(split_outputs()),

@@ -67,6 +67,19 @@ struct Simd {
     return total[0];
   }
 
+  // Each round interleaves the upper half of the rows with the lower.
+  BRIDGE_INLINE static void transpose(Floats (&square)[kLanes]) {
+    const Ints first_halves = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes;
+    BRIDGE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+      Floats mixed[kLanes];
+      BRIDGE_UNROLL for (int i = 0; i < kLanes; ++i) {
+        mixed[i] = __builtin_shuffle(square[i / 2], square[(i + kLanes) / 2],
+                                     first_halves + i % 2 * kLanes / 2);
+      }
+      BRIDGE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+    }
+  }
+
   // NaN stays NaN, here and below.
   BRIDGE_INLINE static Floats clip(const Floats& x, float low, float high) {
     const Floats raised = x < low ? Floats{} + low : x;

@@ -10,6 +10,10 @@ namespace bridge::tiles {
 // The right operand of a product lies in panels of this many columns: [panel][term][column].
 inline constexpr int64_t kPanel = 16;
 
+constexpr size_t in_panels(size_t term, size_t column, size_t terms) {
+  return (column / kPanel * terms + term) * kPanel + column % kPanel;
+}
+
 // The largest tile has as many rows and vectors as the registers hold.
 inline constexpr int kRows = 6;
 template <int kLanes>
@@ -85,13 +89,22 @@ struct Tile : Simd<kLanes> {
       columns[j] = right.data + column / kPanel * right.panel_size + column % kPanel;
     }
     for (int64_t k = 0; k < terms; ++k) {
-      Floats row[kWidth];
-      BRIDGE_UNROLL for (int j = 0; j < kWidth; ++j) row[j] = this->load(columns[j] + k * kPanel);
       (ahead.step(), ...);
-      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
-        const float factor = left(i, k);
-        BRIDGE_UNROLL for (int j = 0; j < kWidth; ++j) sums[i][j] += factor * row[j];
-      }
+      add_outer([&](int i) BRIDGE_INLINE { return left(i, k); },
+                [&](int j) BRIDGE_INLINE { return columns[j] + k * kPanel; });
+    }
+  }
+
+  // Adds the number `left(i)` times the vector at `right(j)`. The last may be a partial one.
+  template <typename Left, typename Right>
+  BRIDGE_INLINE void add_outer(const Left& left, const Right& right, int64_t in_last = kLanes) {
+    Floats row[kWidth];
+    BRIDGE_UNROLL for (int j = 0; j < kWidth; ++j) {
+      row[j] = this->load(right(j), j < kWidth - 1 ? kLanes : in_last);
+    }
+    BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
+      const float factor = left(i);
+      BRIDGE_UNROLL for (int j = 0; j < kWidth; ++j) sums[i][j] += factor * row[j];
     }
   }
 

@@ -1,7 +1,7 @@
 // Batched matrix products, with an optional bias and epilogue.
 #include <string_view>
 
-#include "cpu/few_rows.h"
+#include "cpu/products.h"
 #include "onednn/matrices.h"
 #include "onednn/primitive.h"
 
@@ -57,9 +57,9 @@ struct Matmul : Primitive {
   }
 };
 
-// The number of rows may be open until now.
+// The sizes may be open until now.
 std::unique_ptr<Kernel> make_matmul(const KernelSpec& spec) {
-  auto own = tiles::product_of_few_rows(spec);
+  auto own = tiles::own_product(spec);
   return own ? std::move(own) : std::make_unique<Matmul>(spec);
 }
 

@@ -7,7 +7,7 @@ import pytest
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Sliding, dims, fused
-from support.graphs import check_compiled, compile_graph, kernels_of, trace
+from support.graphs import STRIP_KERNELS, check_compiled, compile_graph, kernels_of, trace
 
 
 class Operands:
@@ -21,7 +21,7 @@ class Operands:
         ]
         self.rng = rng
 
-    def check(self, function, symbols, choices=(1, 1, 2, 5, 18)):
+    def check(self, function, symbols, choices=(1, 1, 2, 5, 18), kernel="onednn", skip=()):
         def on_views(sizes, *inputs):
             return function(*map(view, inputs, self.shapes, self.orders))
 
@@ -32,8 +32,8 @@ class Operands:
 
         stored = [symbols, *self.stored]  # the first input only states the sizes
         graph = trace(on_views, *((DType.float32, shape) for shape in stored))
-        compiled, numbers = compile_graph(graph), np.random.default_rng(0)
-        assert any(kernel.startswith("onednn") for kernel in kernels_of(compiled))
+        compiled, numbers = compile_graph(graph, skip), np.random.default_rng(0)
+        assert any(name.startswith(kernel) for name in kernels_of(compiled))
         for _ in range(8):
             sizes = {dims.as_symbol(n): self.rng.choice(choices) for n in symbols}
             shapes = ([dims.substitute(n, sizes) for n in shape] for shape in stored)
@@ -60,9 +60,18 @@ def test_matrices_of_few_rows_and_of_many(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_convolution(seed):
+def test_matrices_with_sums_too_long_for_the_bridges_own_products(seed):
+    m, n = symbols = open_sizes("mn")
+    operands = Operands(random.Random(seed), (m, 1030), (1030, n), (n,))
+    operands.check(fused.linear, symbols, choices=(1, 1, 50, 70))
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("kernel", ["onednn", "strips"])
+def test_convolution(kernel, seed):
     rng, (n, h, w) = random.Random(seed), (symbols := open_sizes("nhw"))
     side, groups, channels = rng.choice([1, 3]), rng.choice([1, 2]), rng.choice([1, 4])
+    groups, skip = (1, ()) if kernel == "strips" else (groups, STRIP_KERNELS)
     geometry = {"sliding": Sliding((1, 1), (1, 1), *[(side // 2,) * 2] * 2), "groups": groups}
 
     def all_three(x, weight, dy):
@@ -73,4 +82,4 @@ def test_convolution(seed):
         )
 
     shapes = (n, channels * groups, h, w), (groups, channels, side, side), (n, groups, h, w)
-    Operands(rng, *shapes).check(all_three, symbols)
+    Operands(rng, *shapes).check(all_three, symbols, kernel=kernel, skip=skip)

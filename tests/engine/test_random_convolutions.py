@@ -11,7 +11,7 @@ import pytest
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Sliding, fused
-from support.graphs import check_compiled, compile_graph, kernels_of, trace, type_of
+from support.graphs import STRIP_KERNELS, check_compiled, compile_graph, kernels_of, trace, type_of
 from support.random_graphs import SEEDS
 
 
@@ -52,7 +52,7 @@ def test_convolution_and_its_gradients(seed):
 
     arrays = [numbers.standard_normal(shape, "float32") for shape in shapes]
     graph = trace(all_three, *map(type_of, arrays))
-    compiled = compile_graph(graph)
+    compiled = compile_graph(graph, STRIP_KERNELS)
     assert {"onednn.conv", "onednn.matmul"} & set(kernels_of(compiled))
     check_compiled(compiled, graph, arrays)
 
@@ -65,7 +65,7 @@ def test_the_gradient_of_a_strided_pointwise_weight_with_few_channels(strides, i
     dy = rng.standard_normal((3, 16, *sliding.positions(image, (1, 1))), "float32")
     gradient = partial(fused.conv_weight_grad, window=(1, 1), sliding=sliding, groups=1)
     graph = trace(gradient, type_of(x), type_of(dy))
-    check_compiled(compile_graph(graph), graph, [x, dy])
+    check_compiled(compile_graph(graph, STRIP_KERNELS), graph, [x, dy])
 
 
 def test_onednn_limited_to_avx2():

@@ -13,7 +13,15 @@ from paddle_bridge import ir
 from paddle_bridge.ir import Sliding, fused
 from paddle_bridge.ir.fused.epilogue import ACTIVATIONS
 from paddle_bridge.ir.fused.layers import conv_layer
-from support.graphs import check_compiled, compile_graph, constant, kernels_of, trace, type_of
+from support.graphs import (
+    STRIP_KERNELS,
+    check_compiled,
+    compile_graph,
+    constant,
+    kernels_of,
+    trace,
+    type_of,
+)
 from support.random_graphs import BATCH
 
 SEEDS = range(12)
@@ -83,20 +91,23 @@ def test_winograd_layer(seed):
     assert "winograd" in kernels_of(served_layer(rng, *winograd_geometry(rng)))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_winograd_and_its_gradients(seed):
-    image, weight, sliding = winograd_geometry(random.Random(seed))
+def convolution_and_gradients(image, weight, sliding):
     geometry = {"sliding": sliding, "groups": 1}
 
     def all_three(x, w, bias, dy):
         return (
             ir.relu(fused.conv(x, w, bias, **geometry)),
             fused.conv_input_grad(dy, w, image=image[2:], **geometry),
-            fused.conv_weight_grad(x, dy, window=(3, 3), **geometry),
+            fused.conv_weight_grad(x, dy, window=weight[2:], **geometry),
         )
 
-    result = (image[0], weight[0], *sliding.positions(image[2:], (3, 3)))
-    kernels = kernels_of(checked(all_three, image, weight, weight[:1], result))
+    result = (image[0], weight[0], *sliding.positions(image[2:], weight[2:]))
+    return checked(all_three, image, weight, weight[:1], result)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_winograd_and_its_gradients(seed):
+    kernels = kernels_of(convolution_and_gradients(*winograd_geometry(random.Random(seed))))
     assert (kernels.count("winograd"), kernels.count("winograd_weight_grad")) == (2, 1)
 
 
@@ -105,6 +116,23 @@ def test_a_served_layer_has_the_patches_that_suit_its_size(side, patches):
     sliding = Sliding((1, 1), (1, 1), (1, 1), (1, 1))
     compiled = served_layer(random.Random(0), (1, 64, side, side), (64, 64, 3, 3), sliding)
     assert patches in compiled.executable.statistics().implementations
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_strips_and_their_gradients(seed):
+    rng = random.Random(seed)
+    window = rng.choice([(1, 1), (3, 3), (2, 5), (7, 7), (4, 1)])
+    sliding = any_sliding(rng, window, rng.choice([1, 2, 3]), dilation=1)
+    sliding = sliding._replace(strides=(rng.choice([1, 1, 2, 5]), sliding.strides[1]))
+    image = (
+        rng.choice([1, 3]),
+        rng.choice([1, 3, 6, 15]),
+        rng.randrange(13, 70),
+        rng.choice([7, 90]),
+    )
+    weight = rng.choice([1, 6, 16, 21] if window == (7, 7) else [1, 6, 16, 70]), image[1], *window
+    kernels = kernels_of(convolution_and_gradients(image, weight, sliding))
+    assert set(STRIP_KERNELS) <= set(kernels)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 5, 11, 12])
@@ -121,7 +149,24 @@ def test_few_rows(walk, columns, rows):
 
     weight = (columns, terms) if walk == "dots" else (terms, columns)
     compiled = checked(layer, (rows, terms), weight, (columns,))
-    assert f"few_rows:{walk}" in compiled.executable.statistics().implementations
+    assert walk in compiled.executable.statistics().implementations
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_small_products(seed):
+    rng = random.Random(seed)
+    rows, columns = rng.choice([49, 64, 301]), rng.choice([2, 16, 23, 130])
+    terms, flips = rng.choice([2, 16, 37, 256]), rng.choices([(0, 1), (1, 0)], k=2)
+    activation, has_bias = rng.choice(["", "relu"]), rng.random() < 0.5
+
+    def layer(x, weight, bias):
+        x, weight = x.transpose(flips[0]), weight.transpose(flips[1])
+        return fused.linear(x, weight, bias if has_bias else None, activation=activation)
+
+    x = [(rows, terms)[axis] for axis in flips[0]]
+    weight = [(terms, columns)[axis] for axis in flips[1]]
+    compiled = checked(layer, tuple(x), tuple(weight), (columns,))
+    assert "panels" in compiled.executable.statistics().implementations
 
 
 def test_a_denied_kernel_gives_way_to_the_next():

@@ -104,7 +104,7 @@ def test_a_kernel_that_cannot_be_made_is_decomposed(training):
     expected = losses(training.start())
     with (
         mock.patch.dict(ONEDNN._support, {fused.conv: impossible}),
-        bridged(strict=False) as activity,
+        bridged(strict=False, deny="strips") as activity,
         pytest.warns(paddle_bridge.BridgeWarning, match="onednn.conv is unavailable"),
     ):
         actual = losses(session := training.start())

@@ -14,7 +14,7 @@ def case(op, function, x, weight, **options):
     axes = range(1, len(options["data_format"]) - 1) if "data_format" in options else None
     axes = () if "output_padding" in options else axes  # which Paddle would add to a size of -1
     function = open_sizes(partial(function, **options), axes, 4 if "transpose" in op else None)
-    return Case(f"{op} {options}", function, x, weight, kernel="onednn.conv_weight_grad")
+    return Case(f"{op} {options}", function, x, weight, kernel="*_weight_grad")
 
 
 conv2d = partial(case, "conv2d", F.conv2d)

@@ -15,6 +15,7 @@ from paddle_bridge.runtime.threads import thread_count
 
 TOLERANCE = 2e-5
 BFLOAT16_STEP = 2**-7
+STRIP_KERNELS = "strips", "strips_input_grad", "strips_weight_grad"
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE, what=""):

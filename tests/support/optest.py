@@ -1,5 +1,6 @@
 """The op harness. A test module lists `CASES` and says `test_op = optest.table(CASES)`."""
 
+import fnmatch
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class Case:
     label:     Paddle's name for the op, which the engine must run; then, after a space, any words.
     reference: a float64 NumPy function, for where stock Paddle is wrong. Its gradients are taken
                numerically, so keep the inputs small and away from kinks.
-    kernel:    a kernel that the plan must contain.
+    kernel:    a kernel that the plan must contain, maybe with wildcards.
     grad:      whether to check gradients. `Input.without_grad` leaves out just one.
     dynamic:   whether to run again with each input's first size left open.
     """
@@ -149,7 +150,7 @@ class Case:
             for i, pair in enumerate(zip(actual, expected, strict=True)):
                 assert_close(*pair, self.tolerance, f"fetch {i}")
             assert self.label.split()[0] in {op.removesuffix("_") for op in activity.offloaded}
-            assert self.kernel in (None, *activity.kernels)
+            assert not self.kernel or fnmatch.filter(activity.kernels, self.kernel)
         with recorded_calls() as calls, bridged():
             program.start().run()
         for graph, arrays in calls:

@@ -1,0 +1,246 @@
+#include "cpu/products.h"
+
+#include <utility>
+
+#include "cpu/epilogue.h"
+#include "cpu/panels.h"
+#include "cpu/parallel.h"
+
+namespace bridge::tiles {
+namespace {
+
+bool is_contiguous(const Layout& matrix, int axis) {
+  return matrix.strides[axis] == 1 || matrix.shape[axis] == 1;
+}
+
+// A task has a block of the result's rows, and a part of its columns.
+class Product : public Kernel {
+ protected:
+  Product(const KernelSpec& spec, int64_t widest, int64_t unit)
+      : a_(spec.operand("a")),
+        b_(spec.operand("b")),
+        terms_(a_.shape[1]),
+        parts_(Split::at_most(widest, b_.shape[1], unit).shared_by(threads_)),
+        blocks_(split_rows()),
+        epilogue_(spec) {}
+
+  struct Task {
+    Range rows, columns;
+    Matrix a, b;  // only those rows and those columns
+    int thread;
+  };
+
+  // Calls `compute(lanes, task)`.
+  template <typename Compute>
+  void share(void* const* operands, const Compute& compute) const {
+    auto* const a = static_cast<float*>(operands[a_.slot]);
+    auto* const b = static_cast<float*>(operands[b_.slot]);
+    const int64_t work = (1 + blocks_.total / 4) * product(b_.shape);
+    share_tasks(parts_.parts * blocks_.parts, work, [&](Tasks& tasks) {
+      vectorised([&](auto lanes) BRIDGE_INLINE {
+        for (int64_t task; tasks.take(task);) {
+          const Range rows = blocks_[task / parts_.parts], columns = parts_[task % parts_.parts];
+          const Dims &s = a_.strides, &t = b_.strides;
+          const Matrix left{a + rows.first * s[0], rows.count, terms_, s[0], s[1]};
+          const Matrix right{b + columns.first * t[1], terms_, columns.count, t[0], t[1]};
+          compute(lanes, Task{rows, columns, left, right, tasks.thread()});
+        }
+      });
+    });
+  }
+
+  template <typename Sums>
+  BRIDGE_INLINE void finish(Sums& tile, void* const* operands, const Task& task, int64_t row,
+                            int64_t column) const {
+    epilogue_.store(tile, operands, task.rows.first + row, task.columns.first + column);
+  }
+
+  // Threads that share out the rows keep them in their own caches, but each reads all the matrix.
+  Split split_rows() const {
+    constexpr int64_t kRowsThatRepayReading = 128;
+    const bool are_many = a_.shape[0] >= threads_ * kRowsThatRepayReading;
+    return Split{a_.shape[0], kRows, 1}.shared_by(are_many ? threads_
+                                                           : ceil_div(threads_, parts_.parts));
+  }
+
+  const int threads_ = omp_get_max_threads();
+  const Layout a_, b_;
+  const int64_t terms_;
+  const Split parts_, blocks_;
+  const Epilogue epilogue_;
+};
+
+// Few rows, and a matrix that lies by rows. A band of those at a time is added to sums that stay in
+// the cache.
+class InBands : public Product {
+ public:
+  static bool suits(const Layout& a, const Layout& b) {
+    return is_contiguous(b, 1) && a.shape[0] <= (native_lanes() == 16 ? kMaxRows : kMaxRows / 4);
+  }
+
+  explicit InBands(const KernelSpec& spec) : Product(spec, kFloatsInPage, kColumns) {}
+
+  std::string implementation() const override { return "bands"; }
+  size_t scratch_bytes() const override { return threads_ * thread_floats() * sizeof(float); }
+
+  void run(void* const* operands, std::byte* scratch) override {
+    share(operands, [&](auto lanes, const Task& task) BRIDGE_INLINE {
+      for (int64_t first = 0; first < terms_; first += kBand) {
+        const int64_t end = std::min(first + kBand, terms_);
+        float* next = reinterpret_cast<float*>(scratch) + task.thread * thread_floats();
+        for_each_tile<lanes>(task.rows.count, task.columns.count,
+                             [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+                               add_band(tile, task, row, column, first, end);
+                               if (first > 0) add_kept(tile, next);
+                               if (end == terms_) finish(tile, operands, task, row, column);
+                               if (end < terms_) keep(tile, next);
+                               next += sizeof tile.sums / sizeof(float);
+                             });
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kMaxRows = 48, kFloatsInPage = 1024;
+  static constexpr int64_t kBand = 32;  // the hardware fetches ahead in this many pages at once
+
+  int64_t thread_floats() const { return blocks_.longest() * parts_.longest(); }
+
+  template <int kLanes, int kHeight, int kWidth>
+  BRIDGE_INLINE static void add_band(Tile<kLanes, kHeight, kWidth>& tile, const Task& task,
+                                     int64_t row, int64_t column, int64_t first, int64_t end) {
+    const auto add = [&, a = task.a, b = task.b](int64_t in_last) BRIDGE_INLINE {
+      for (int64_t k = first; k < end; ++k) {
+        tile.add_outer([&](int i) BRIDGE_INLINE { return *a.at(row + i, k); },
+                       [&](int j) BRIDGE_INLINE { return b.at(k, 0) + column + j * kLanes; },
+                       in_last);
+      }
+    };
+    const int64_t rest = task.columns.count - column - (kWidth - 1) * kLanes;
+    rest >= kLanes ? add(kLanes) : add(rest);
+  }
+
+  template <int kLanes, int kHeight, int kWidth>
+  BRIDGE_INLINE static void keep(Tile<kLanes, kHeight, kWidth>& tile, float* kept) {
+    tile.each([&](auto& sum, int i, int j)
+                  BRIDGE_INLINE { tile.store(kept + i * kWidth * kLanes + j, sum); });
+  }
+
+  template <int kLanes, int kHeight, int kWidth>
+  BRIDGE_INLINE static void add_kept(Tile<kLanes, kHeight, kWidth>& tile, const float* kept) {
+    tile.each([&](auto& sum, int i, int j)
+                  BRIDGE_INLINE { sum += tile.load(kept + i * kWidth * kLanes + j); });
+  }
+};
+
+// Few rows, and a matrix that lies by columns. Each result is the dot product of two runs of
+// memory.
+class InDots : public Product {
+ public:
+  static bool suits(const Layout& a, const Layout& b) {
+    return is_contiguous(a, 1) && is_contiguous(b, 0) && a.shape[1] >= kMinTerms &&
+           a.shape[0] <= (native_lanes() == 16 ? kMaxRows : kMaxRows / 2);
+  }
+
+  explicit InDots(const KernelSpec& spec) : Product(spec, kColumns, kPanel) {}
+
+  std::string implementation() const override { return "dots"; }
+
+  void run(void* const* operands, std::byte*) override {
+    share(operands, [&](auto lanes, const Task& task) BRIDGE_INLINE {
+      float dots[kMaxRows][kColumns];
+      for_each_tile<lanes>(  // here a whole vector of a tile stands for one column
+          task.rows.count, task.columns.count * lanes,
+          [&](auto& tile, int64_t row, int64_t lane) BRIDGE_INLINE {
+            add_terms(tile, task.a.at(row, 0), task.b.at(0, lane / lanes));
+            tile.each([&](auto& sum, int i, int j) BRIDGE_INLINE {
+              dots[row + i][(lane + j) / lanes] =
+                  tile.across_lanes(sum, [](auto& x, const auto& y) BRIDGE_INLINE { x += y; });
+            });
+          });
+      for (int64_t row = 0; row < task.rows.count; ++row) {
+        for (int64_t column = 0; column < task.columns.count; column += lanes) {
+          Tile<lanes, 1, 1> tile;
+          tile.sums[0][0] = tile.load(&dots[row][column], task.columns.count - column);
+          finish(tile, operands, task, row, column);
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kMaxRows = 24;
+  static constexpr int64_t kMinTerms = 256;  // to repay adding up the lanes of each result
+
+  template <int kLanes, int kHeight, int kWidth>
+  BRIDGE_INLINE void add_terms(Tile<kLanes, kHeight, kWidth>& tile, const float* a,
+                               const float* b) const {
+    const int64_t down = a_.strides[0], across = b_.strides[1];
+    const auto add = [&](int64_t k, int64_t count) BRIDGE_INLINE {
+      typename Simd<kLanes>::Floats right[kWidth];
+      BRIDGE_UNROLL for (int j = 0; j < kWidth; ++j) {
+        right[j] = tile.load(b + j * across + k, count);
+        __builtin_prefetch(b + (j + kWidth) * across + k, 0, 2);  // for the next tile
+      }
+      BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
+        const auto left = tile.load(a + i * down + k, count);
+        BRIDGE_UNROLL for (int j = 0; j < kWidth; ++j) tile.sums[i][j] += left * right[j];
+      }
+    };
+    const int64_t whole = terms_ / kLanes * kLanes;
+    for (int64_t k = 0; k < whole; k += kLanes) add(k, kLanes);
+    if (whole < terms_) add(whole, terms_ - whole);
+  }
+};
+
+// A small product, in any layout. A task packs its part of the matrix.
+class InPanels : public Product {
+ public:
+  static bool suits(const Layout& a, const Layout& b) {
+    const int64_t floats = product(a.shape) + product(b.shape) + a.shape[0] * b.shape[1];
+    const bool is_narrow = b.shape[1] <= kPanel;  // such tiles wait for their loads
+    return a.shape[1] <= (is_contiguous(a, 1) ? kMaxTerms : kMaxTerms / 4) &&
+           floats <= (is_narrow ? kFloatsInCaches / 8 : kFloatsInCaches);
+  }
+
+  explicit InPanels(const KernelSpec& spec) : Product(spec, kColumns, kColumns) {}
+
+  std::string implementation() const override { return "panels"; }
+  size_t scratch_bytes() const override { return threads_ * thread_floats() * sizeof(float); }
+
+  void run(void* const* operands, std::byte* scratch) override {
+    share(operands, [&](auto lanes, const Task& task) BRIDGE_INLINE {
+      float* const panels = reinterpret_cast<float*>(scratch) + task.thread * thread_floats();
+      pack<lanes>(task.b, panels);
+      const Matrix a = task.a;
+      for_each_tile<lanes>(
+          a.rows, task.columns.count, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+            tile.add_products([&](int i, int64_t k) BRIDGE_INLINE { return *a.at(row + i, k); },
+                              {panels, terms_ * kPanel, column}, terms_);
+            finish(tile, operands, task, row, column);
+          });
+    });
+  }
+
+ private:
+  static constexpr int64_t kMaxTerms = 1024, kFloatsInCaches = 1 << 20;
+
+  int64_t thread_floats() const { return terms_ * parts_.longest(); }
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> own_product(const KernelSpec& spec) {
+  const Layout a = spec.operand("a"), b = spec.operand("b"), out = spec.operand("out");
+  if (out.shape.size() != 2 || b.constant) return nullptr;  // a constant is packed only once
+  if (a.dtype != DType::kFloat32 || b.dtype != DType::kFloat32) return nullptr;
+  const auto bias = spec.optional_operand("bias");
+  const bool has_gaps = out.shape[0] > 1 && out.strides[0] != out.shape[1];
+  if (has_gaps || !is_contiguous(out, 1) || (bias && !is_contiguous(*bias, 0))) return nullptr;
+  if (InDots::suits(a, b)) return std::make_unique<InDots>(spec);
+  if (InBands::suits(a, b)) return std::make_unique<InBands>(spec);
+  if (InPanels::suits(a, b)) return std::make_unique<InPanels>(spec);
+  return nullptr;
+}
+
+}  // namespace bridge::tiles
