@@ -36,6 +36,11 @@ def snapshot(program: paddle.pir.Program) -> bytes:
     return state
 
 
+def clear_gradient(gradient: Tensor, clear: Callable[[], None]) -> None:
+    """Has the effect of `clear`, which zeroes the gradient, but frees its memory if it can."""
+    _extension().clear_gradient(gradient, clear)
+
+
 def _caller(segment: Segment) -> Any:
     if segment not in _callers:
         _callers[segment] = _extension().Caller(segment.dispatcher.capsule(), segment.random_keys)

@@ -20,6 +20,9 @@ void define_autograd_op(const std::string& name, int output_count);
 // An empty tensor that keeps a Python function alive, for the autograd op.
 paddle::Tensor holding(pybind11::function backward);
 
+// `clear` is Paddle's own way to set the gradient to zero.
+void clear_gradient(const paddle::Tensor& gradient, const pybind11::function& clear);
+
 // Changes whenever the text of a `pir.Program` does, and is far quicker to make.
 pybind11::bytes snapshot(pybind11::handle program);
 

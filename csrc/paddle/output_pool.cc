@@ -15,7 +15,19 @@ constexpr size_t kLargestWaste = 2;                   // a block serves down to 
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+void* new_pages(size_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  madvise(pages, bytes, MADV_HUGEPAGE);  // only advice: small pages work too
+  return pages;
+}
+
 }  // namespace
+
+std::shared_ptr<phi::Allocation> untouched_zeros(size_t bytes) {
+  const auto unmap = [](phi::Allocation* zeros) { munmap(zeros->ptr(), zeros->size()); };
+  return std::make_shared<phi::Allocation>(new_pages(bytes), bytes, +unmap, phi::CPUPlace());
+}
 
 class OutputPool::Lease : public phi::Allocation {
  public:
@@ -54,6 +66,11 @@ std::shared_ptr<phi::Allocation> OutputPool::allocate(size_t bytes) {
   return std::make_shared<Lease>(std::move(block), bytes, std::weak_ptr<OutputPool>());
 }
 
+bool OutputPool::is_only_user(const std::shared_ptr<phi::Allocation>& memory) {
+  return memory.use_count() == 1 && dynamic_cast<Lease*>(memory.get()) &&
+         memory->size() >= kSmallestPooled;
+}
+
 OutputPool::Block OutputPool::take(size_t bytes) {
   std::lock_guard lock(mutex_);
   Block block(nullptr, Release{bytes});
@@ -65,10 +82,7 @@ OutputPool::Block OutputPool::take(size_t bytes) {
     // As sizes change, the pool stays within a quarter of the most that was ever in use.
     const size_t limit = std::max(most_leased_bytes_, leased_bytes_ + bytes) / 4 * 5;
     while (!idle_.empty() && idle_bytes_ + leased_bytes_ + bytes > limit) drop_oldest();
-    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) throw std::bad_alloc();
-    madvise(pages, bytes, MADV_HUGEPAGE);  // only advice: small pages work too
-    block.reset(pages);
+    block.reset(new_pages(bytes));
   }
   leased_bytes_ += block.get_deleter().mapped_bytes;
   most_leased_bytes_ = std::max(most_leased_bytes_, leased_bytes_);

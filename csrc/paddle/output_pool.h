@@ -13,12 +13,18 @@
 
 namespace bridge {
 
+// They take no memory until they are written.
+std::shared_ptr<phi::Allocation> untouched_zeros(size_t bytes);
+
 class OutputPool : public std::enable_shared_from_this<OutputPool> {
  public:
   // One pool serves the process, and is freed with the last segment. Tensors may outlive it.
   static std::shared_ptr<OutputPool> shared();
 
   std::shared_ptr<phi::Allocation> allocate(size_t bytes);
+
+  // Whether the memory would return to a pool if this pointer let go of it.
+  static bool is_only_user(const std::shared_ptr<phi::Allocation>& memory);
 
  private:
   class Lease;
