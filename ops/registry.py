@@ -37,7 +37,10 @@ class Translator:
         self, function: Callable[..., Any], mistyped: Collection[str], private: Collection[str]
     ) -> None:
         self.function, self.mistyped, self.private = function, {*mistyped, *private}, private
-        self.parameters = inspect.signature(function).parameters
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
 
     @cached_property
     def _hints(self) -> dict[str, Any]:

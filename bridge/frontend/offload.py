@@ -31,23 +31,27 @@ from .translate import Declined, Translation, build_graph, constants_of
 # Between fallbacks, a cluster this small costs less in Paddle than a call of the engine does.
 SCRAP_OPS, SCRAP_ELEMENTS = 2, 1 << 12
 DENIED = "denied by FLAGS_bridge_deny"
+_NEVER = 2**31 - 1
 
 Veto: TypeAlias = Callable[[Mapping[OpRecord, str]], str | None]
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection walks all of Paddle's too."""
-    enabled = gc.isenabled()
-    gc.disable()
+def without_full_collections() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection walks all of Paddle's too.
+
+    The young are still collected, or every dead graph would stay in memory until the end.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        if old != _NEVER:  # or an outer call, or another thread's, restores it
+            gc.set_threshold(young, middle, old)
 
 
-@collector_paused()
+@without_full_collections()
 def offload(
     block: Block,
     entry_point: str,

@@ -18,7 +18,8 @@ constexpr int kPatience = 8;
 Arena::Arena(size_t bytes) : bytes_((bytes / kHugePage + 1) * kHugePage) {
   void* pages = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc();
-  madvise(pages, bytes_, MADV_HUGEPAGE);  // only advice: small pages work too
+  // Only advice. The last page is partly used, and small pages take no more than is touched.
+  madvise(pages, bytes_ - kHugePage, MADV_HUGEPAGE);
   data_ = static_cast<std::byte*>(pages);
 }
 

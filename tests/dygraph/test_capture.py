@@ -309,6 +309,13 @@ def test_an_error_comes_from_the_users_own_line(tokens, error, line):
     assert activity.engine_runs == runs + 2
 
 
+def test_capturing_leaves_the_interpreter_as_it_was():
+    before = traceback.extract_stack, gc.get_threshold(), gc.isenabled()
+    with bridged():
+        differentiated(mlp(), tensor(8, 256))
+    assert (traceback.extract_stack, gc.get_threshold(), gc.isenabled()) == before
+
+
 def test_a_capture_dies_with_its_layer():
     with bridged():
         model = Tunable()

@@ -22,7 +22,7 @@ from ... import flags
 from ...errors import BridgeError, report_fault
 from ...runtime.segment import Sizes
 from ..engine_op import Tensor
-from ..offload import collector_paused
+from ..offload import without_full_collections
 from ..translate import Declined
 from . import tape
 from .function import Function
@@ -165,7 +165,7 @@ class History:
         self._captures[:] = [capture, *self._captures[: MAX_CAPTURES - 1]]
         return capture
 
-    @collector_paused()
+    @without_full_collections()
     def _trace(self, layer: Any, call: Call, shapes: Sequence[Sizes]) -> Capture:
         guards = Guards()
         try:

@@ -13,7 +13,7 @@ from paddle.pir import is_fake_value
 
 from ...errors import BridgeError, report_fault
 from ..engine_op import Tensor
-from ..offload import collector_paused, offload
+from ..offload import offload, without_full_collections
 from ..pir import PirBlock
 from ..records import Block
 from ..translate import Declined, constants_of
@@ -27,7 +27,7 @@ ENTRY_POINT = "to_static"
 Runner: TypeAlias = Callable[[Any, list[Tensor], list[Tensor], Any], list[Tensor]]
 
 
-@collector_paused()
+@without_full_collections()
 def runner_for(layer: Any, differentiate: bool, in_sot: bool, stock: Runner) -> Runner:
     """Forward and backward are planned together, unless some op has to stay with Paddle."""
     try:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -105,6 +107,7 @@ class Trace:
 def _building_of(program: Any) -> Iterator[None]:
     with (
         _building,
+        _without_call_stacks(),
         warnings.catch_warnings(),
         paddle.enable_grad(),
         _dygraph_guard(None),
@@ -113,6 +116,21 @@ def _building_of(program: Any) -> Iterator[None]:
     ):
         warnings.filterwarnings("ignore", ".* pir graph mode")
         yield
+
+
+@contextlib.contextmanager
+def _without_call_stacks() -> Iterator[None]:
+    """For each op Paddle extracts the stack, which keeps megabytes of its own source in memory."""
+    stock, tracer = traceback.extract_stack, threading.get_ident()
+
+    def extract_stack(f: Any = None, limit: int | None = None) -> traceback.StackSummary:
+        return stock(f or sys._getframe(1), 0 if threading.get_ident() == tracer else limit)
+
+    traceback.extract_stack = extract_stack
+    try:
+        yield
+    finally:
+        traceback.extract_stack = stock
 
 
 def _work(program: Any) -> tuple[int, int]:
