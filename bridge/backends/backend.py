@@ -19,6 +19,7 @@ from ..passes.cross_entropy import fuse_cross_entropy
 from ..passes.decompose import decompose
 from ..passes.epilogues import EPILOGUES
 from ..passes.layers import LAYERS, MATCHED_OPS
+from ..passes.pooling import keep_winners
 from ..passes.precision import narrow_attention, narrow_products
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
@@ -31,6 +32,7 @@ from .schedule import schedule
 # Passes that only make a graph faster or more exact, by the names under which they can be skipped.
 OPTIONAL_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "hand_written_loss": fuse_cross_entropy,
+    "pooling": keep_winners,
     "simplify": simplify,
     "constants": fold_constants,
     "layers": LAYERS,
@@ -74,7 +76,7 @@ class Backend(abc.ABC):
         def run(name: str, graph: Graph) -> Graph:
             return graph if name in skip else OPTIONAL_PASSES[name](graph)
 
-        graph = run("hand_written_loss", graph)
+        graph = run("pooling", run("hand_written_loss", graph))
         if has_weights(graph):
             graph = decompose(graph, keep=lambda node: node.op in MATCHED_OPS or has_kernel(node))
             for name in ("simplify", "constants", "layers", "constants"):

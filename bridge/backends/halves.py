@@ -43,8 +43,8 @@ def split(
     repeated = set() if RECOMPUTATION in skip else recomputation.choose(joint, library).values
     places = {v: at for v, at in lower(joint, library).places.items() if v not in repeated}
     with ir.tracing():
-        cut = _Cut(forward, places, {arguments[i] for i in lasting})
-        gradients = cut.rebuild(joint, joint.outputs[results:])
+        cut = _Cut(joint, forward, places, {arguments[i] for i in lasting})
+        gradients = cut.rebuild(joint.outputs[results:])
     borrowed = [i for i, value in enumerate(arguments) if value in cut.borrowed]
     inputs = (*joint.inputs[len(arguments) :], *(arguments[i] for i in borrowed), *cut.saved)
     return Halves(
@@ -56,9 +56,14 @@ def split(
 
 class _Cut:
     def __init__(
-        self, forward: Graph, places: Mapping[Value, Strided], lasting: set[Value]
+        self, joint: Graph, forward: Graph, places: Mapping[Value, Strided], lasting: set[Value]
     ) -> None:
-        self._forward, self._places, self._lasting = set(forward.nodes), places, lasting
+        # Whatever precedes the last result is forward's too, though only a gradient may read it.
+        end = max((result.node.serial for result in forward.outputs), default=0)
+        later = (node for node in joint.nodes if node.serial > end or not node.operands)
+        reached = set(forward.nodes)
+        self._backward = [node for node in later if node not in reached]
+        self._places, self._lasting = places, lasting
         self._then: dict[Value, Value] = {}
         self._now: dict[Value, Value] = {}
         self.borrowed: set[Value] = set()
@@ -67,11 +72,10 @@ class _Cut:
         for symbol in sorted(frozenset().union(*sizes)):
             self._hand_over(ir.full((0, symbol.dim), 0, DType.uint8))  # only its shape matters
 
-    def rebuild(self, joint: Graph, gradients: Sequence[Value]) -> tuple[Value, ...]:
-        for node in joint.nodes:
-            if node not in self._forward:
-                new = node if node.op is sources.INPUT else _rebuilt(node, self._as_it_is_now)
-                self._now.update(zip(node.outputs.values(), new.outputs.values(), strict=True))
+    def rebuild(self, gradients: Sequence[Value]) -> tuple[Value, ...]:
+        for node in self._backward:
+            new = node if node.op is sources.INPUT else _rebuilt(node, self._as_it_is_now)
+            self._now.update(zip(node.outputs.values(), new.outputs.values(), strict=True))
         return tuple(map(self._as_it_is_now, gradients))
 
     def _as_it_is_now(self, value: Value) -> Value:

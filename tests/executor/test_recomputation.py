@@ -1,10 +1,12 @@
-"""Activations that are computed again for their gradients, instead of being kept."""
+"""Activations that are not kept for their gradients."""
 
 import numpy as np
+import pytest
 from paddle import nn
 
 from support import dygraph
 from support.graphs import assert_close
+from support.memory import resident_mb
 from support.models import batch, classifier
 from support.programs import bridged
 
@@ -17,8 +19,17 @@ def deep_net():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(16, 10))
 
 
-def test_a_step_takes_less_memory_and_gives_the_same_weights():
-    program = classifier(deep_net, batch(8, 16, 32, 32))
+def pooled_net():
+    def block():
+        return nn.Conv2D(16, 16, 1), nn.ReLU(), nn.MaxPool2D(3, 1, 1)
+
+    layers = (layer for _ in range(8) for layer in block())
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(16, 10))
+
+
+@pytest.mark.parametrize(("net", "saver"), [(deep_net, "recomputation"), (pooled_net, "pooling")])
+def test_a_step_takes_less_memory_and_gives_the_same_weights(net, saver):
+    program = classifier(net, batch(8, 16, 32, 32))
 
     def step(**options):
         session = program.start()
@@ -26,7 +37,7 @@ def test_a_step_takes_less_memory_and_gives_the_same_weights():
             session.run()
         return session.state(), activity.segments[0]["arena_bytes"]
 
-    (weights, memory), (expected, memory_without) = step(), step(deny="recomputation")
+    (weights, memory), (expected, memory_without) = step(), step(deny=saver)
     assert memory < 0.75 * memory_without
     for name, weight in weights.items():
         assert_close(weight, expected[name], what=name)
@@ -44,3 +55,14 @@ def test_an_activation_is_recomputed_from_the_weights_that_it_had():
         return gradients
 
     dygraph.assert_same_as_paddle(scenario)
+
+
+def test_a_captured_layer_does_not_save_what_it_pools():
+    model = nn.Sequential(nn.Conv2D(3, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2D(4), nn.Tanh())
+    x = dygraph.tensor(8, 3, 128, 128)  # the convolution's result has 32 MB
+    with bridged():
+        model(x).sum().backward()
+        before = resident_mb()
+        losses = [model(x).sum() for _ in range(4)]
+        assert resident_mb() - before < 48
+        sum(losses).backward()

@@ -22,6 +22,10 @@ def case(op, function, x, *arguments, **options):
     return Case(f"{op} {function.__name__}{arguments} {options}", pool, x)
 
 
+def relu_then_max(x, *arguments):
+    return F.max_pool2d(F.relu(x), *arguments)
+
+
 def adaptive_max_by_pool2d(x):
     return paddle._C_ops.pool2d(
         x, [1, 2], [1, 1], [0, 0], False, True, "NCHW", "max", False, True, "EXPLICIT"
@@ -33,6 +37,8 @@ CASES = [
     case("pool2d", F.max_pool2d, TIES, 3, 2, 1),
     case("pool2d", F.max_pool2d, TIES, 3, 2, ceil_mode=True),
     case("pool2d", F.max_pool2d, TIES, 3, 2, "SAME", data_format="NHWC"),
+    case("pool2d", relu_then_max, integers(-2, 2, 2, 3, 9, 8, dtype="float32"), 2),
+    case("pool2d", relu_then_max, IMAGE, 3, 2, 1),
     case("pool2d past the edge", F.max_pool2d, IMAGE, 2, 2, 1, ceil_mode=True),
     case("pool2d", F.avg_pool2d, IMAGE, 3, 2, 1),
     case("pool2d", F.avg_pool2d, IMAGE, 3, 1, 1, exclusive=False),

@@ -18,16 +18,23 @@ def max_pool(x: Value, *, window: Shape, sliding: Sliding) -> Value:
 
 @fused_op
 def max_pool_grad(x: Value, out: Value, dy: Value, *, window: Shape, sliding: Sliding) -> Value:
-    """Of equal maxima, the first in each window takes the whole gradient."""
+    return to_winners(winners_of(x, out, window, sliding), dy, x.shape[2:], window, sliding)
+
+
+def winners_of(x: Value, maxima: Value, window: Shape, sliding: Sliding) -> Value:
+    """The number of each window's first entry that equals its maximum."""
     windows = unfold(x, window, sliding, float("nan"))  # padding equals nothing
-    entry = dims.flatten_index(dims.indices(windows.shape)[-len(window) :], window)
     count = dims.product(window)
     narrow = DType.uint8 if isinstance(count, int) and count < 256 else DType.int32
-    entries = sources.INDEX(expression=entry, shape=windows.shape).astype(DType.int32)
-    is_maximum = elementwise.equal(windows, _per_window(out, window))
-    winner = elementwise.where(is_maximum, entries, count).min(_last(window), keepdims=True)
-    won = elementwise.equal(entries.astype(narrow), winner.astype(narrow))
-    return fold(elementwise.where(won, _per_window(dy, window), 0), x.shape[2:], sliding)
+    is_maximum = elementwise.equal(windows, _per_window(maxima, window))
+    entries = elementwise.where(is_maximum, _entry_numbers(maxima.shape, window), count)
+    return entries.min(_last(window), keepdims=True).astype(narrow)
+
+
+def to_winners(winners: Value, dy: Value, image: Shape, window: Shape, sliding: Sliding) -> Value:
+    """An image in which each window's winner has that window's gradient."""
+    won = elementwise.equal(_entry_numbers(dy.shape, window).astype(winners.dtype), winners)
+    return fold(elementwise.where(won, _per_window(dy, window), 0), image, sliding)
 
 
 @fused_op
@@ -97,6 +104,12 @@ def _maxima(x: Value, windows_of: Callable[[Value, float], Value]) -> Maxima:
     pixels = windows_of(_pixel_numbers(image), nowhere)
     first = elementwise.where(is_maximum, pixels, nowhere).min(_last(image))
     return Maxima(out, elementwise.where(first < nowhere, first, -1))
+
+
+def _entry_numbers(pooled: Shape, window: Shape) -> Value:
+    shape = (*pooled, *window)
+    number = dims.flatten_index(dims.indices(shape)[len(pooled) :], window)
+    return sources.INDEX(expression=number, shape=shape).astype(DType.int32)
 
 
 def _pixel_numbers(image: Shape) -> Value:
