@@ -6,13 +6,13 @@ python dygraph.py
 import json
 import statistics
 import sys
-import timeit
 from collections.abc import Callable
 
 import numpy as np
 from processes import BRIDGE, Figures, figures_of, memory_mb, show
+from turns import figures_in_turns, typical_ms
 
-ROUNDS, STEPS = 5, 1000
+ROUNDS, STEPS = 3, 1000
 
 
 def trainer(model) -> Callable[..., None]:
@@ -44,7 +44,7 @@ def overhead(kind: str) -> Figures:
 
     tiny = nn.Sequential(nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 2))
     step, x = trainer(tiny if kind == "tiny" else Branching()), paddle.randn([8, 64])
-    return {"ms": 1e3 * statistics.median(timeit.repeat(lambda: step(x), number=1, repeat=STEPS))}
+    return {"ms": typical_ms(lambda: step(x))}
 
 
 def changing_sizes() -> Figures:
@@ -63,11 +63,11 @@ def results() -> dict[str, dict[str, Figures]]:
     sides = {"bridge": BRIDGE, "paddle": {}}
     found = {}
     for kind in ("tiny", "uncapturable"):
-        rounds = [
-            {name: figures_of(__file__, "overhead", kind, **flags) for name, flags in sides.items()}
-            for _ in range(ROUNDS)
-        ]
-        found[kind] = {name: {"ms": min(each[name]["ms"] for each in rounds)} for name in sides}
+        jobs = {name: (("overhead", kind), flags) for name, flags in sides.items()}
+        rounds = [figures_in_turns(__file__, jobs) for _ in range(ROUNDS)]
+        found[kind] = {
+            name: {"ms": statistics.median(each[name]["ms"] for each in rounds)} for name in sides
+        }
     return found | {"sizes": {"bridge": figures_of(__file__, "changing_sizes", **BRIDGE)}}
 
 

@@ -8,7 +8,6 @@ The Paddle runners know nothing of the bridge: only the environment turns it on.
 import importlib.util
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from processes import THREADS, memory_mb
+from turns import typical_ms
 from workloads import WARM_UP, WORKLOADS, Workload
 
 CACHE = Path.home() / ".cache" / "paddle-bridge-benchmark"
@@ -197,20 +197,20 @@ def main(workload: str, runner: str) -> None:
     importlib.import_module(FRAMEWORKS.get(runner, "paddle"))
     imported = memory_mb("VmRSS")
     step = RUNNERS[runner](work)
-    step()
+    result = step()
     first = time.perf_counter() - start
+
+    def kept_step() -> None:
+        nonlocal result
+        result = step()
+
     for _ in range(WARM_UP - 1):
         step()
-    times: list[float] = []
-    while len(times) < (work.new_widths or 3) or (sum(times) < 2 and not work.new_widths):
-        start = time.perf_counter()
-        result = step()
-        times.append(time.perf_counter() - start)
+    ms = typical_ms(kept_step, work.new_widths)
     if not np.isfinite(result).all():
         raise SystemExit("the result is not finite")
     memory = {"peak_mb": memory_mb("VmHWM"), "import_mb": imported}
-    typical = statistics.mean(times) if work.new_widths else statistics.median(times)
-    print(json.dumps({"ms": 1e3 * typical, "first_s": first, **memory}))
+    print(json.dumps({"ms": ms, "first_s": first, **memory}))
 
 
 if __name__ == "__main__":

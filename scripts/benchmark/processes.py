@@ -11,13 +11,21 @@ BRIDGE = {"FLAGS_use_bridge": "1"}
 Figures = dict[str, float]
 
 
-def figures_of(script: str | Path, *arguments: object, **variables: str) -> Figures:
-    """The caller's own flags are left out. Raises CalledProcessError."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("FLAGS_")}
-    env |= {"OMP_NUM_THREADS": str(THREADS), **variables}
-    command = [sys.executable, script, *map(str, arguments)]
-    printed = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+def environment(**variables: str) -> dict[str, str]:
+    """The caller's own flags are left out."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("FLAGS_")}
+    return kept | {"OMP_NUM_THREADS": str(THREADS), **variables}
+
+
+def last_figures(printed: str) -> Figures:
     return json.loads([line for line in printed.splitlines() if line.startswith('{"')][-1])
+
+
+def figures_of(script: str | Path, *arguments: object, **variables: str) -> Figures:
+    """Raises CalledProcessError."""
+    command, env = [sys.executable, script, *map(str, arguments)], environment(**variables)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    return last_figures(done.stdout)
 
 
 def memory_mb(field: str) -> int:

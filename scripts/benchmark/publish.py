@@ -33,7 +33,7 @@ SIDES = {
     "train": ("bridge static", "paddle eager", ("torch", "torch.compile")),
     "infer": ("bridge predictor", "paddle predictor+onednn", ("openvino", "onnxruntime")),
 }
-DYGRAPH = ("bridge to_static", "bridge eager")
+DYGRAPH = ("bridge to_static", "paddle to_static", "bridge eager")
 IN_BFLOAT16 = ("train-resnet50", "train-encoder")
 
 
