@@ -153,6 +153,18 @@ def test_training_matches_paddle_which_sees_current_weights(cudnn, precision):
         assert_close(*pair, 1e-4)
 
 
+def test_an_empty_batch_gets_a_plan_without_cudnn(cudnn):
+    images = np.random.default_rng(0).standard_normal((2, 8, 4, 4), "float32")
+    program = Program(lambda x: paddle.nn.functional.max_pool2d(x, 2), {"x": images}, dynamic=True)
+    [expected] = program.start().run()
+    with bridged(device="gpu", precision="tf32") as activity:
+        session = program.start()
+        for count in (2, 0):
+            assert_close(session.run(x=images[:count])[0], expected[:count])
+            assert ("cudnn.max_pool" in activity.kernels) == (count > 0)
+    assert activity.engine_runs == 2
+
+
 def test_an_op_without_a_gpu_kernel_is_left_to_paddle(gpu):
     def build(x):
         return paddle.nn.Linear(4, 300)(paddle.nn.LSTM(3, 4)(x)[0]).tanh().sum(-1) * 2

@@ -40,6 +40,11 @@ def load(path):
     return module
 
 
+def _serves_open_sizes(case):
+    """Library kernels refuse empty tensors, so those may need a plan made for their sizes."""
+    return case.dynamic and all(array.size for array in case.arrays)
+
+
 def of_op_tests(path):
     """Every row, and every fourth again with its first size left open. Not what only a CPU runs."""
     tables = (x for x in vars(load(path)).values() if isinstance(x, list))
@@ -47,7 +52,7 @@ def of_op_tests(path):
     return [
         Recording(case.label + " (open size)" * dynamic, graph, arrays, case.tolerance)
         for i, case in enumerate(cases)
-        for dynamic in [False, True][: 1 + (case.dynamic and i % 4 == 0)]
+        for dynamic in [False, True][: 1 + (i % 4 == 0 and _serves_open_sizes(case))]
         for graph, arrays in case.graphs(dynamic)
         if not any(isinstance(node.op, OpaqueOp) for node in graph.nodes)
     ]
