@@ -21,6 +21,7 @@ import serving
 from llvmlite.binding import get_host_cpu_name
 from matplotlib import pyplot
 from processes import THREADS
+from turns import SECONDS_A_TURN, TURNS
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
@@ -101,6 +102,7 @@ def write(results: dict[str, Any]) -> None:
     pages.filters["times"] = "{:.2f}x".format
     pages.filters["mean"] = statistics.geometric_mean
     pages.globals |= results | {"sides": SIDES, "ratios": ratios, "in_bfloat16": IN_BFLOAT16}
+    pages.globals |= {"turns": TURNS, "seconds_a_turn": SECONDS_A_TURN}
     page = pages.get_template("benchmarks.md.jinja").render()
     (ROOT / "docs" / "benchmarks.md").write_text(page, encoding="utf-8")
     readme, headline = ROOT / "README.md", pages.get_template("headline.md.jinja").render()
