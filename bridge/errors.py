@@ -1,6 +1,8 @@
 """How the bridge tells the user that it could not do its job."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 
 from . import flags
 
@@ -23,8 +25,19 @@ def warn_once(message: str) -> None:
 
 
 def report_fault(what: str, error: BaseException, remedy: str) -> None:
-    """Our own failure: an error in strict mode, and otherwise a warning."""
+    """Reports our own failure: as an error in strict mode, and otherwise as one warning."""
     problem = f"{what} ({type(error).__name__}: {error})"
     if flags.current().strict:
         raise BridgeError(problem) from error
     warn_once(f"{problem}; {remedy}")
+
+
+@contextlib.contextmanager
+def containing_faults(what: str, remedy: str) -> Iterator[None]:
+    """Reports any failure of the block as a fault, and goes on with the code after the block."""
+    try:
+        yield
+    except BridgeError:
+        raise
+    except Exception as error:
+        report_fault(what, error, remedy)

@@ -169,7 +169,7 @@ def elu_grad(x: Value, out: Value, out_grad: Value, *, alpha: float) -> Value:
 
 @translates("selu")
 def selu(x: Value, *, scale: float, alpha: float) -> Value:
-    return scale * elu(x, alpha=alpha)
+    return scale * ir.where(x > 0, x, alpha * (ir.exp(x) - 1))
 
 
 @translates("selu_grad")
@@ -261,7 +261,7 @@ def hardswish_grad(x: Value, out_grad: Value) -> Value:
 
 @translates("hardshrink")
 def hardshrink(x: Value, *, threshold: float) -> Value:
-    return ir.where(ir.absolute(x) < threshold, 0, x)
+    return ir.where(ir.absolute(x) < threshold, x * 0, x)
 
 
 @translates("hardshrink_grad")

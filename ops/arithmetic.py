@@ -1,6 +1,7 @@
 """Arithmetic. It is elementwise, with broadcasting."""
 
 import functools
+import math
 import operator
 
 from paddle_bridge import ir
@@ -159,9 +160,11 @@ def power(x: Value, *, y: float) -> Value:
         return ir.power(x, y)
     if y < 0:
         return 1 / power(x, y=-y)
+    if y % 1:  # unlike a square root, a power of -0 or of -inf is positive
+        base = ir.where(ir.equal(x, -math.inf), math.inf, x + 0)
+        return power(base, y=y // 1) * ir.sqrt(base)
     if y < 2:
-        whole = x if y >= 1 else ir.full_like(x, 1)
-        return whole * ir.sqrt(x) if y % 1 else whole
+        return x if y else ir.full_like(x, 1)
     root = power(x, y=y // 2)
     return root * root * power(x, y=y % 2)
 

@@ -39,6 +39,7 @@ def full_batch_size_like(
     input_dim_idx: int,
     output_dim_idx: int,
 ) -> Value:
+    ir.assume_nonnegative(input.size - 1, "the input is empty")  # Paddle then ignores the axes
     return ir.full(ir.replaced(shape, output_dim_idx, input.shape[input_dim_idx]), value, dtype)
 
 

@@ -29,6 +29,9 @@ def take(x: Value, positions: Value, axis: int) -> Value:
 
 def put(base: Value, positions: Value, values: Value, axis: int, *, accumulate: bool) -> Value:
     """Writes or adds `values` where `take` would read them. Of several writes, the last wins."""
+    if accumulate and base.dtype is DType.bool:  # adding booleans is a logical or
+        base, values = base.astype(DType.int64), values.astype(DType.int64)
+        return put(base, positions, values, axis, accumulate=True) > 0
     target = ir.move_axis(base, axis, 0)
     width = dims.product(target.shape[1:])
     values = values.reshape(ir.replaced(base.shape, axis, positions.size))

@@ -24,7 +24,8 @@ def huber_loss(input: Value, label: Value, *, delta: float) -> Outputs:
 
 @translates("huber_loss_grad")
 def huber_loss_grad(residual: Value, out_grad: Value, *, delta: float) -> Outputs:
-    gradient = out_grad * ir.clip(residual, -delta, delta)
+    steepest = ir.where(residual > 0, delta, ir.full_like(residual, -delta))
+    gradient = out_grad * ir.where(ir.absolute(residual) <= delta, residual, steepest)
     return {"input_grad": -gradient, "label_grad": gradient}
 
 
@@ -64,9 +65,10 @@ def bce_with_logits(
 ) -> Value:
     """`pos_weight` has been mixed with the label already, and is 1 for a negative example."""
     label = _like(label, x)
-    loss = ir.maximum(x, 0) - x * label - logsigmoid(ir.absolute(x))
     if pos_weight:
-        loss -= (pos_weight - 1) * logsigmoid(x)
+        loss = (1 - label) * x - pos_weight * logsigmoid(x)
+    else:
+        loss = ir.maximum(x, 0) - x * label - logsigmoid(ir.absolute(x))
     return _counting(loss, label, normalize, ignore_index)
 
 

@@ -40,10 +40,12 @@ def _geometry(
     """None for adaptive windows that do not simply tile the image."""
     ones, zeros = (1,) * len(image), (0,) * len(image)
     ir.expect(global_pooling or len(kernel_size) == len(image), "the window has the wrong rank")
+    for size in image:  # Paddle fills such results with a value of each kernel's own
+        ir.assume_nonnegative(size - 1, f"the image {list(image)} is empty")
     if global_pooling or (adaptive and kernel_size == ones):
         return _Geometry(image, Sliding(ones, ones, zeros, zeros), zeros * 2)
     if adaptive:
-        for size in (*image, *kernel_size):
+        for size in kernel_size:
             ir.assume_nonnegative(size - 1, f"cannot pool {list(image)} to {list(kernel_size)}")
         tiles = [(n // count, n % count) for n, count in zip(image, kernel_size, strict=True)]
         steps = tuple(step for step, rest in tiles if isinstance(step, int) and rest == 0)

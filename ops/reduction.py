@@ -21,10 +21,15 @@ def spread(gradient: Value, x: Value, axes: Ints) -> Value:
     )
 
 
+def _from_zero(total: Value, x: Value) -> Value:
+    """A sum starts from +0, even if it has a single term."""
+    return total + 0 if total.size == x.size and total.dtype.is_float else total
+
+
 @translates("sum")
 def sum_(x: Value, *, axis: Ints, dtype: DType | None, keepdim: bool) -> Value:
     widened = DType.int64 if x.dtype in (DType.bool, DType.int32) else x.dtype
-    return x.astype(dtype or widened).sum(reduced_axes(x, axis), keepdim)
+    return _from_zero(x.astype(dtype or widened).sum(reduced_axes(x, axis), keepdim), x)
 
 
 @translates("sum_grad")
@@ -34,7 +39,7 @@ def sum_grad(x: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Valu
 
 @translates("mean")
 def mean(x: Value, *, axis: Ints, keepdim: bool) -> Value:
-    return x.mean(reduced_axes(x, axis), keepdim)
+    return _from_zero(x.mean(reduced_axes(x, axis), keepdim), x)
 
 
 @translates("mean_grad")

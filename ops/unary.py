@@ -10,8 +10,8 @@ from .registry import require, translates
 
 @translates("sign")
 def sign(x: Value) -> Value:
-    """Zero and NaN stay."""
-    return ir.where(x > 0, 1, ir.where(x < 0, -1, x))
+    """NaN stays, and either zero gives +0."""
+    return ir.where(x > 0, 1, ir.where(x < 0, -1, x + 0))
 
 
 @translates("abs")
@@ -36,7 +36,8 @@ def square_grad(x: Value, out_grad: Value) -> Value:
 
 @translates("sqrt")
 def sqrt(x: Value) -> Value:
-    return ir.sqrt(x)
+    """In Paddle the root of -0 is +0, which decides the sign of its infinite gradient."""
+    return ir.sqrt(x + 0)
 
 
 @translates("sqrt_grad")

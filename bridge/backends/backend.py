@@ -17,6 +17,7 @@ from ..ir.weights import has_weights
 from ..passes.constants import fold_constants
 from ..passes.cross_entropy import fuse_cross_entropy
 from ..passes.decompose import decompose
+from ..passes.denormals import Flush
 from ..passes.epilogues import EPILOGUES
 from ..passes.layers import LAYERS, MATCHED_OPS
 from ..passes.pooling import keep_winners
@@ -24,7 +25,7 @@ from ..passes.precision import narrow_attention, narrow_products
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
 from .library import Call, Library
-from .lowering import lower
+from .lowering import Step, lower
 from .plan import Plan, make_plan
 from .recomputation import recompute
 from .schedule import schedule
@@ -100,9 +101,14 @@ class Backend(abc.ABC):
         graph = graph if RECOMPUTATION in skip else recompute(graph, library)
         lowered = lower(graph, library)
         ordered = schedule(lowered)
-        calls = [s if isinstance(s, Call) else self.compile_loop(s) for s in ordered.steps]
+        calls = [self._call(step, lowered.flushing.get(step)) for step in ordered.steps]
         kernels = [(c.kernel, sorted(c.origins, key=lambda o: o.position)) for c in calls]
         return replace(self.load(make_plan(graph, lowered, ordered, calls), kernels), source=source)
+
+    def _call(self, step: Step, flush: Flush | None) -> Call:
+        call = step if isinstance(step, Call) else self.compile_loop(step)
+        settings = {"flush": flush.name.lower()} if flush else {}
+        return replace(call, settings={**call.settings, **settings})
 
     def load(self, plan: Plan, kernels: Kernels) -> Compiled:
         executable = self.native.Executable(plan.to_native(self.native), self.device)

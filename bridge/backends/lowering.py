@@ -14,6 +14,7 @@ from ..codegen.kernel import LoopKernel, make_kernel
 from ..codegen.memory import Buffer, Strided
 from ..codegen.storage import values_to_store
 from ..ir import Dim, Graph, Node, Value, dims, primitives, sources, views
+from ..passes.denormals import Flush, flushable
 from .library import Call, Library, Operand, Request
 
 Step: TypeAlias = Call | LoopKernel
@@ -28,6 +29,7 @@ class Lowered:
     constants: Sequence[Value]
     guards: Sequence[Dim]
     places: Mapping[Value, Strided]  # of the values that are stored
+    flushing: Mapping[Step, Flush]
 
 
 def lower(graph: Graph, library: Library) -> Lowered:
@@ -54,6 +56,8 @@ class _Lowering:
         self.destinations: dict[Value, Strided] = {}
         self.fuser: Fuser[Call] = Fuser()
         self.constants: list[Value] = []
+        self.flushable = flushable(graph)
+        self.flushing: dict[Buffer, Flush] = {}  # what the step that writes a buffer may flush
         self.guards = dict.fromkeys(graph.guards)
 
     def run(self) -> Lowered:
@@ -72,9 +76,12 @@ class _Lowering:
         for buffer, value in copies.items():
             self._assign(value, Strided.dense(buffer, value.shape))
 
-        steps = _finished(self.fuser.steps, set(results))
+        flushing = {
+            step: min((self.flushing[buffer] for buffer in _written(work)), default=Flush.NOTHING)
+            for step, work in _finished(self.fuser.steps, set(results)).items()
+        }
         in_place = {buffer: inputs[i] for buffer, i in updates.items()}
-        return Lowered(steps, in_place, self.constants, list(self.guards), self.places)
+        return Lowered([*flushing], in_place, self.constants, [*self.guards], self.places, flushing)
 
     def _compute_into(self, buffer: Buffer, value: Value) -> bool:
         """Has a result written straight to its buffer, where some step computes it anyway."""
@@ -123,7 +130,14 @@ class _Lowering:
         if value.size != 0:
             axes = loop_axes(index, target.order)
             self.fuser.add(Assignment(target.buffer, target.address(index), element, axes, origins))
+            self._note_flushing(target.buffer, value.node, elements.nodes)
         return target
+
+    def _note_flushing(self, buffer: Buffer, node: Node, inlined: Iterable[Node] = ()) -> None:
+        # A loop may compare its operands with zero, and reads each too few times to gain much.
+        limits = [min(self.flushable.get(n, Flush.RESULTS), Flush.RESULTS) for n in inlined]
+        limits += [self.flushable.get(node, Flush.NOTHING)]
+        self.flushing[buffer] = min(*limits, self.flushing.get(buffer, Flush.EVERYTHING))
 
     def _reduce(self, node: Node) -> None:
         [x], reduced_axes = node.operands, node.attrs["axes"]
@@ -144,6 +158,7 @@ class _Lowering:
         )
         for stage in reduction_stages(whole):
             self.fuser.add(stage)
+            self._note_flushing(stage.buffer, node, elements.nodes)
 
     def _concat(self, node: Node) -> None:
         """Each piece is computed straight into its part of the result."""
@@ -175,6 +190,8 @@ class _Lowering:
         origins = frozenset(node.origins)
         call = Call(request.kernel, inputs, outputs, request.dims, request.settings, origins)
         self.fuser.add_other(call, call.reads, call.writes)
+        for buffer in call.writes:
+            self._note_flushing(buffer, node)
         for value in copied:
             self._assign(value, self._allocate(value, None))
 
@@ -210,16 +227,20 @@ class _Lowering:
         return Strided(element.payload, value.shape, tuple(strides), offset)
 
 
-def _finished(steps: Sequence[Group | Call], results: set[Buffer]) -> list[Step]:
-    """A group stores only what later steps read."""
+def _finished(steps: Sequence[Group | Call], results: set[Buffer]) -> dict[Step, Group | Call]:
+    """Returns each step with what it was made from. A group stores only what later steps read."""
     needed = set(results)
-    finished: list[Step] = []
+    finished: dict[Step, Group | Call] = {}
     for step in reversed(steps):
         done = make_kernel(step, needed) if isinstance(step, Group) else step
         if isinstance(done, Call) or done.stores:
-            finished.append(done)
+            finished[done] = step
             needed.update(done.reads)
-    return finished[::-1]
+    return dict(reversed(finished.items()))
+
+
+def _written(step: Group | Call) -> list[Buffer]:
+    return [member.buffer for member in step.members] if isinstance(step, Group) else step.writes
 
 
 def copy_kernel(source: Buffer, target: Buffer) -> LoopKernel:

@@ -41,8 +41,8 @@ def with_epilogue(
         "bias": bias and dense(bias),
         "residual": residual and dense(residual, channels_last),
     }
-    neutral: dict[str, str | float] = {"activation": "", "gain": 1.0, "shift": 0.0}
-    settings = {name: node.attrs.get(name, otherwise) for name, otherwise in neutral.items()}
+    settings = {name: n for name in ("gain", "shift") if (n := node.attrs.get(name)) is not None}
+    settings["activation"] = node.attrs.get("activation", "")
     outputs = {"out": dense(node.out, channels_last)}
     return Request(kernel, inputs, outputs, geometry, {**settings, **more})
 

@@ -41,17 +41,17 @@ def _suits(node: Node, weight: Value, image: Value) -> bool:
 
 @WINOGRAD.supports(fused.conv, conv_layer)
 def convolution(node: Node) -> Request | None:
-    """Large patches leak rounding errors into neighbouring results, so an exact 0 may not stay so.
+    """Large patches are less exact, and in training each ReLU that flips changes all gradients.
 
-    That would flip ReLU's gradient there, so only a served layer may have them.
+    So only a served layer may have them. The whole geometry lets the `layer` kernel take over.
     """
     x, weight, *_ = node.operands
     if not _suits(node, weight, node.out):
         return None
-    padding = {"pad_before": node.attrs["sliding"].pad_before}
+    geometry = {**node.attrs["sliding"]._asdict(), "window": weight.shape[2:]}
     side = 4 if node.op is conv_layer else 2
     return with_epilogue(
-        "winograd", node, pixels(x), dense(weight), padding, largest_side=side, mirrored=0
+        "winograd", node, pixels(x), dense(weight), geometry, largest_side=side, mirrored=0
     )
 
 

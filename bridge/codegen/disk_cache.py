@@ -17,17 +17,26 @@ def read(key: str) -> bytes | None:
     except OSError:
         return None
     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return content if digest == hashlib.sha256(content).digest() else None
+    return content if digest == _checksum(key, content) else None
 
 
 def write(key: str, content: bytes) -> None:
     with contextlib.suppress(OSError):
         folder = _folder()
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
-        Path(file.name).replace(folder / key)  # atomic, so other processes never see a part
+        handle, temporary = tempfile.mkstemp(dir=folder)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_checksum(key, content) + content)
+            Path(temporary).replace(folder / key)  # atomic, so other processes never see a part
+        finally:
+            Path(temporary).unlink(missing_ok=True)
         if len(content) > SMALL_ENTRY or key.endswith("00"):  # small ones only now and then
             _drop_oldest(folder)
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    """It covers the key, so that a sound entry under another's name is not taken for that one."""
+    return hashlib.sha256(key.encode() + b"\0" + content).digest()
 
 
 def _drop_oldest(folder: Path) -> None:

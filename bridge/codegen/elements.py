@@ -31,6 +31,7 @@ class Elements:
         self._stored = stored
         self._built: dict[tuple[Value, Shape, Expr], Expr] = {}
         self.origins: set[Origin] = set()  # of the work that the expressions do
+        self.nodes: set[Node] = set()  # that they compute
 
     def at(self, value: Value, index: Shape, valid: Expr = TRUE) -> Expr:
         """`index` is within `value` wherever `valid` holds."""
@@ -43,6 +44,7 @@ class Elements:
         if place := self._stored.get(value):
             return expr.load(place.buffer, place.address(index), valid=valid)
         node = value.node
+        self.nodes.add(node)
         self.origins.update(node.origins if node.operands else ())
         if isinstance(node.op, Elementwise):
             return Expr(
@@ -81,7 +83,9 @@ class Elements:
             range(dims.estimate(x.shape[axis])) if axis in axes else [i]
             for axis, i in enumerate(index)
         )
-        terms = (self.at(x, position, valid) for position in itertools.product(*choices))
+        terms = [self.at(x, position, valid) for position in itertools.product(*choices)]
+        if node.attrs["combine"] == "add" and x.dtype.is_float:
+            terms.append(expr.constant(0.0, x.dtype))  # a sum starts from +0, so it is never -0
         return functools.reduce(functools.partial(expr.apply, node.attrs["combine"]), terms)
 
     def _gather(self, node: Node, index: Shape, valid: Expr) -> Expr:

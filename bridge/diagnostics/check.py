@@ -66,7 +66,7 @@ class _Checker:
     def __call__(self, segment: Segment, arrays: Sequence[Array]) -> list[Array]:
         inputs = copies(arrays)
         outputs, graph = segment.run(arrays)
-        if graph is None:  # it ran in NumPy, or was compiled after the flag was turned off
+        if graph is None:  # no plan ran, or it was compiled after the flag was turned off
             return outputs
         actual = results_of(graph, outputs, arrays)
         with _one_at_a_time:

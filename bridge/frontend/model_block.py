@@ -24,7 +24,6 @@ class ModelBlock(PirBlock):
     ) -> None:
         super().__init__(program, True, body, outer)
         self.clusters: dict[Segment, Cluster] = outer.clusters if outer else {}  # of all blocks
-        self._frozen: dict[Variable | None, Weight] = {}
         for record in self.records:
             self._drop_unread_results(record)
             self._spare_what_bodies_only_read(record)
@@ -52,13 +51,13 @@ class ModelBlock(PirBlock):
                     weight.array.dtype.name, weight.array.shape
                 ) and isinstance(variable.spec, InputSpec):
                     record.role, record.attrs = Role.CONSTANT, {"weight": weight}
-                    self._frozen[variable] = weight
+                    self.weights[variable] = weight
 
     def _inherit_weights(self, outer: ModelBlock) -> None:
         """Each gets a record that stands for no op of this block."""
         for outside, variable in self._borrowed.items():
-            if (weight := outer._frozen.get(outside)) is not None:
-                self._frozen[variable] = weight
+            if (weight := outer.weights.get(outside)) is not None:
+                self.weights[variable] = weight
                 outputs, attrs = {"out": variable}, {"weight": weight}
                 self._ops[OpRecord(_PARAMETER, -1, Role.CONSTANT, {}, outputs, attrs)] = []
 

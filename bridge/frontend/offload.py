@@ -2,102 +2,68 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TypeAlias
 
 from .. import flags, ir
-from ..backends.backend import OPTIONAL_PASSES, RECOMPUTATION, Backend
-from ..backends.devices import backend_for
+from ..backends.backend import OPTIONAL_PASSES, RECOMPUTATION
 from ..backends.library import Library
-from ..diagnostics.report import PROGRAMS, Fallback, ProgramRecord, SegmentRecord
+from ..diagnostics.report import Fallback
 from ..errors import BridgeError, report_fault
 from ..ir import Graph, dims
 from ..ir.opaque import OpaqueOp
-from ..runtime.segment import InputSpec, Segment
-from ..runtime.threads import thread_count
+from ..runtime.segment import InputSpec, Segment, Source
+from .compiler import Compiler
 from .outline import parts_of, source_line
 from .partition import partition
-from .private import separated
+from .private import private_results, separated
 from .records import Block, Cluster, OpRecord, Role, Variable
 from .reference import compare_with_paddle
 from .sizes import fed_sizes
-from .startup import users_thread_count
 from .translate import Declined, Translation, build_graph, constants_of
 
 # Between fallbacks, a cluster this small costs less in Paddle than a call of the engine does.
 SCRAP_OPS, SCRAP_ELEMENTS = 2, 1 << 12
 DENIED = "denied by FLAGS_bridge_deny"
-_NEVER = 2**31 - 1
 
 Veto: TypeAlias = Callable[[Mapping[OpRecord, str]], str | None]
 
 
-@contextlib.contextmanager
-def without_full_collections() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection walks all of Paddle's too.
-
-    The young are still collected, or every dead graph would stay in memory until the end.
-    """
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        if old != _NEVER:  # or an outer call, or another thread's, restores it
-            gc.set_threshold(young, middle, old)
-
-
-@without_full_collections()
-def offload(
-    block: Block,
-    entry_point: str,
-    threads: int | None = None,
-    veto: Veto = lambda declined: None,
-    settings: flags.Settings | None = None,
-) -> list[Segment]:
-    """The segments must be kept alive for as long as the rewritten program may run.
+def offload(block: Block, compiler: Compiler, veto: Veto = lambda declined: None) -> list[Segment]:
+    """Returns the segments, which must live for as long as the rewritten program may run.
 
     `veto` sees each block's declined ops, and may give a reason to leave all the rest as well.
-    The program may be partly rewritten by then, and must be discarded.
+    The program may be partly rewritten by then, or after a fault, and must be discarded.
     """
-    started, settings = time.perf_counter(), settings or flags.current()
-    summary = ProgramRecord(
-        entry_point, thread_count(settings.threads or threads or users_thread_count())
-    )
-    # Until the rewrite is done, all of it is Paddle's.
-    failed = "the bridge failed on this program"
     compute = [record for record in block.records if record.role is Role.COMPUTE]
-    summary.fallbacks = _fallbacks(dict.fromkeys(compute, failed))
-    PROGRAMS.append(summary)
-
-    backend = backend_for(settings, summary.threads)
-    segments: dict[Cluster, Segment] = {}
-    fallbacks: list[Fallback] = []
-    blocks = [block]
-    for current in blocks:
-        planner = _Planner(current.records, settings, is_body=current is not block)
-        order, graphs = planner.plan(backend.library)
-        if reason := veto(planner.declined):
-            own = planner.declined if current is block else {}
-            summary.parts, summary.fallbacks = [], _fallbacks(dict.fromkeys(compute, reason) | own)
-            return []
-        compiled = _compile(current, order, graphs, planner, backend)
-        if compiled and current is block:
-            summary.parts = parts_of(order)
-        segments |= compiled
-        declined = {r: planner.declined[r] for r in current.records if r in planner.declined}
-        entered = [r for r in declined if r.bodies]
-        blocks += [read() for record in entered for read in record.bodies]
-        fallbacks += _fallbacks(declined, entered)
-
-    summary.fallbacks = fallbacks
-    summary.segments = [SegmentRecord([r.name for r in c.ops], s) for c, s in segments.items()]
-    summary.compile_seconds = time.perf_counter() - started
+    summary, segments = compiler.record, dict[Cluster, Segment]()
+    try:
+        blocks = [block]
+        for current in blocks:
+            planner = _Planner(current.records, compiler.settings, is_body=current is not block)
+            order, graphs = planner.plan(compiler.backend.library)
+            if reason := veto(planner.declined):
+                own = planner.declined if current is block else {}
+                _leave_to_paddle(compiler, dict.fromkeys(compute, reason) | own)
+                return []
+            segments |= (compiled := _compile(current, order, graphs, planner, compiler))
+            if compiled and current is block:
+                summary.parts = parts_of(order)
+            declined = {r: planner.declined[r] for r in current.records if r in planner.declined}
+            entered = [r for r in declined if r.bodies]
+            blocks += [read() for record in entered for read in record.bodies]
+            summary.fallbacks += _fallbacks(declined, entered)
+    except Exception:
+        _leave_to_paddle(compiler, dict.fromkeys(compute, "the bridge failed on this program"))
+        raise
+    compiler.report(*(([r.name for r in c.ops], segment) for c, segment in segments.items()))
     return list(segments.values())
+
+
+def _leave_to_paddle(compiler: Compiler, reasons: Mapping[OpRecord, str]) -> None:
+    compiler.record.parts, compiler.record.fallbacks = [], _fallbacks(reasons)
+    compiler.report()
 
 
 def _compile(
@@ -105,18 +71,18 @@ def _compile(
     order: Sequence[OpRecord | Cluster],
     graphs: Mapping[Cluster, Graph],
     planner: _Planner,
-    backend: Backend,
+    compiler: Compiler,
 ) -> dict[Cluster, Segment]:
-    segments = {
-        cluster: Segment(
-            functools.partial(build_graph, cluster, planner.constants),
-            planner.specs(cluster),
-            graph,
-            backend,
-            skip=planner.settings.deny,
+    private = private_results(block.records)
+    segments = {}
+    for cluster, graph in graphs.items():
+        source = Source(
+            build=functools.partial(build_graph, cluster, planner.constants),
+            inputs=planner.specs(cluster),
+            fallback=block.subprogram(cluster).fallback,
+            reads_private=any(variable.storage in private for variable in cluster.inputs),
         )
-        for cluster, graph in graphs.items()
-    }
+        segments[cluster] = compiler.segment(source, graph)
     if planner.settings.check:
         compare_with_paddle(block, segments, planner.constants)
     if segments:

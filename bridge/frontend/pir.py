@@ -10,8 +10,10 @@ import paddle
 from paddle import pir
 from paddle.base import core
 
+from ..ir.weights import Weight
 from ..runtime.segment import InputSpec, Segment
 from . import engine_op
+from .pir_subprogram import PirSubprogram
 from .records import NO_INPUT, PADDLE_TYPES, Cluster, OpRecord, Role, Slot, Variable, spec_of
 
 _CONSTANTS = {"pd_op.full", "pd_op.full_int_array"}
@@ -89,6 +91,7 @@ class PirBlock:
         self._combines = []
         self._obstacle: str | None = None  # something that hides the flow of data
         self._borrowed: dict[Variable | None, Variable] = {}  # by their storage in `outer`
+        self.weights: dict[Variable | None, Weight] = {}  # the parameters that are constants
         self._drop_detaches()
         self._original_order = list(self._block.ops)
         for position, op in enumerate(self._original_order):
@@ -113,6 +116,11 @@ class PirBlock:
     def ops_of(self, record: OpRecord) -> Sequence[Any]:
         """Paddle's op, and the splits of its results."""
         return self._ops[record]
+
+    def subprogram(self, cluster: Cluster) -> PirSubprogram:
+        last = {variable.storage: variable for op in cluster.ops for variable in op.writes}
+        wanted = [last[variable.storage] for variable in cluster.outputs + cluster.state]
+        return PirSubprogram(self, cluster, wanted)
 
     # Reading
 
@@ -161,7 +169,10 @@ class PirBlock:
         if described:
             record.inputs = dict(zip(op.get_input_names(), operands, strict=True))
             record.outputs = dict(zip(op.get_output_names(), results, strict=True))
-            record.attrs = {name: _plain(value) for name, value in op.attrs().items()}
+            try:
+                record.attrs = {name: _plain(value) for name, value in op.attrs().items()}
+            except NotImplementedError:  # Paddle cannot hand a complex number to Python
+                record.obstacle = "an attribute cannot be read"
         elif record.role is Role.SOURCE:
             record.outputs = {"out": results[0]}
         else:
@@ -240,11 +251,31 @@ class PirBlock:
                         self._block.move_op_to_block_end(producer)
                 for op in self._ops[item]:
                     self._block.move_op_to_block_end(op)
+            self._protect_start_values(order)
         if (last := self._original_order[-1]).name() == "cf.yield":
             self._block.move_op_to_block_end(last)
         self._remove_replaced(
             [op for c in segments for record in c.ops for op in self._ops[record]]
         )
+
+    def _protect_start_values(self, order: Sequence[OpRecord | Cluster]) -> None:
+        """Gives a loop its own copy of each start value that is read after it.
+
+        A `while` frees any operand that has one reader left, and takes that reader for itself.
+        """
+        read_later: set[Variable] = set()
+        for item in reversed(order):
+            if isinstance(item, Cluster):
+                read_later.update(variable.storage for variable in item.inputs + item.state)
+                continue
+            for op in self._ops[item] if item.name == "while" else ():
+                pir.set_insertion_point(op)
+                for operand in op.operands()[1:]:
+                    start = self.variable(operand.source())
+                    is_copied = start and start.storage in read_later and not start.persistent
+                    if is_copied and operand.source().is_dense_tensor_type():
+                        operand.set_source(paddle._C_ops.assign(operand.source()))
+            read_later.update(variable.storage for variable in item.reads)
 
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
         if NO_INPUT in cluster.inputs:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from ..ir import DType, Origin
 from ..ops.registry import Translator
 from ..runtime.segment import InputSpec, Segment
+from .subprogram import Subprogram
 
 # The engine keeps these two for its own use. To Paddle, "uint16" means bfloat16.
 PADDLE_TYPES = {dtype.name: dtype for dtype in DType if dtype not in (DType.uint16, DType.uint32)}
@@ -87,6 +88,9 @@ class Block(Protocol):
 
     @property
     def records(self) -> Sequence[OpRecord]: ...
+
+    def subprogram(self, cluster: Cluster) -> Subprogram:
+        """Copies the cluster's ops, which must be done before they are replaced."""
 
     def rewrite(
         self, order: Sequence[OpRecord | Cluster], segments: Mapping[Cluster, Segment]

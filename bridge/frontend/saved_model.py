@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -59,8 +58,8 @@ class SavedModel:
     @cached_property
     def program(self) -> Any:
         """In PIR, with the feeds in the order of the Predictor's input names."""
-        paddle.pir.register_paddle_dialect()  # which FLAGS_enable_pir_api=0 leaves undone
         if not self.is_json:
+            paddle.pir.register_paddle_dialect()
             program = paddle.pir.translate_to_pir(self._description)
             block = program.global_block()
             feeds = [op for op in block.ops if op.name() == "pd_op.feed"]
@@ -68,10 +67,8 @@ class SavedModel:
                 if op.id() != block.ops[0].id():
                     block.move_op(op, 0)
             return program
-        program = paddle.pir.Program()
-        with self._parsing(), memory_file(self.program_bytes) as path:
-            core.deserialize_pir_program(str(path), program)
-        return program
+        with self._parsing():
+            return deserialized(self.program_bytes)
 
     @cached_property
     def _description(self) -> Any:
@@ -120,7 +117,8 @@ class SavedModel:
                     if file.read(1):
                         raise BadModel("it has more parameters than the model")
                 except BadModel as error:
-                    raise BadModel(f"{source} does not fit {self._program_name}: {error}") from None
+                    why = _first_misfit(parameters, declared) or error
+                    raise BadModel(f"{source} does not fit {self._program_name}: {why}") from None
         return parameters
 
     @contextlib.contextmanager
@@ -156,10 +154,8 @@ def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter
     except Exception as error:
         raise BadModel(f"the description of the parameter {name} is damaged") from error
     shape = list(description.dims)
-    # Releases differ on whether a scalar has an axis.
-    sizes = itertools.zip_longest(declared, shape, fillvalue=1)
-    if any(wanted not in (-1, size) for wanted, size in sizes):
-        raise BadModel(f"the parameter {name} has shape {shape}, but the model needs {declared}")
+    if math.prod(shape) == 1 and declared in ([], [1]):
+        shape = declared  # releases differ on whether a scalar has an axis
     if description.data_type not in _NUMPY_TYPES:
         raise NotImplementedError(f"the parameter {name} has a type that NumPy lacks")
     dtype = np.dtype(_NUMPY_TYPES[description.data_type])
@@ -167,7 +163,33 @@ def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter
     if len(elements := file.read(size := math.prod(shape) * dtype.itemsize)) < size:
         raise truncated
     array = np.frombuffer(elements, dtype)
-    return Parameter(header + described, array.reshape(shape if -1 in declared else declared))
+    return Parameter(header + described, array.reshape(shape))
+
+
+def _first_misfit(parameters: Mapping[str, Parameter], shapes: Mapping[str, list[int]]) -> str:
+    """Explains a file that ends early or late. A shape alone proves nothing.
+
+    Paddle goes by the stored shapes, and its own quantiser writes others than it declares.
+    """
+    for name, parameter in parameters.items():
+        shape, declared = list(parameter.array.shape), shapes[name]
+        if -1 not in declared and math.prod(shape) != math.prod(declared):
+            return f"the parameter {name} has shape {shape}, but the model needs {declared}"
+    return ""
+
+
+def serialized(program: Any) -> bytes:
+    with memory_file() as path:
+        core.serialize_pir_program(program, str(path))
+        return path.read_bytes()
+
+
+def deserialized(text: bytes) -> Any:
+    paddle.pir.register_paddle_dialect()  # which FLAGS_enable_pir_api=0 leaves undone
+    program = paddle.pir.Program()
+    with memory_file(text) as path:
+        core.deserialize_pir_program(str(path), program)
+    return program
 
 
 @contextlib.contextmanager

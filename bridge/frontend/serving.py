@@ -7,25 +7,21 @@ from __future__ import annotations
 
 import re
 import tempfile
-import threading
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddle import inference
-from paddle.base import core
 
-from .. import flags
-from ..backends.devices import backend_for
-from ..diagnostics.report import PROGRAMS, Fallback, Part, ProgramRecord, SegmentRecord
+from ..diagnostics.report import Fallback, Part
 from ..ir.weights import Weight
 from ..runtime import model_cache
 from ..runtime.segment import SavedSegment, Segment
 from . import engine_op
-from .entries.executor import _paddle_flags
-from .saved_model import Parameter, SavedModel, memory_file
+from .compiler import Compiler
+from .process_state import BUILDING, PLAIN_LAYOUTS, holding_flags
+from .saved_model import Parameter, SavedModel, memory_file, serialized
 
 if TYPE_CHECKING:
     from .records import OpRecord
@@ -42,7 +38,6 @@ _OBSTACLES = {
     ),
 }
 _SEGMENT_NUMBER = re.compile(rb'\d+(?=\},"N":"segment")')
-_compiling = threading.Lock()  # Paddle has one insertion point for all programs
 
 
 class _Part(NamedTuple):
@@ -80,7 +75,8 @@ class ServedModel:
             memory_file(self._program) as program,
             memory_file(*parts) as parameters,
             tempfile.TemporaryDirectory() as folder,
-            _paddle_flags({"FLAGS_use_onednn": False}),  # it would overrule the config
+            BUILDING,
+            holding_flags(PLAIN_LAYOUTS),  # the flag would overrule the config
         ):
             link = Path(folder, "model.json")  # Paddle goes by the suffix
             link.symlink_to(program)
@@ -96,20 +92,18 @@ class ServedModel:
             return create(config)
 
 
-def serve(config: Any, settings: flags.Settings, threads: int) -> ServedModel | None:
+def serve(config: Any, compiler: Compiler) -> ServedModel | None:
     """None if Paddle is to have the model. The report then says why. Raises BadModel."""
-    started = time.perf_counter()
-    model = SavedModel(config)
+    model, threads = SavedModel(config), compiler.record.threads
     if not model.parameters:
         raise NotImplementedError("it has no parameters")
     weights = {name: Weight(name, parameter.array) for name, parameter in model.parameters.items()}
-    entry = model_cache.Entry(model.program_bytes, weights, settings)
-    with _compiling:
-        if rewritten := entry.read():
-            segments = _restore(rewritten, settings, threads, started)
-        else:
-            rewritten, segments = _compile(model, weights, settings, threads)
-            entry.write(rewritten)
+    entry = model_cache.Entry(model.program_bytes, weights, compiler.settings)
+    if rewritten := entry.read():
+        segments = _restore(rewritten, compiler)
+    else:
+        rewritten, segments = _compile(model, weights, compiler)
+        entry.write(rewritten)
     if not segments:
         if model.is_json and config.model_from_memory():  # which Paddle cannot load itself
             return ServedModel(model.program_bytes, list(model.parameters.values()), [], threads)
@@ -130,20 +124,17 @@ def _renumbered(program: bytes, segments: Sequence[Segment]) -> bytes:
 
 
 def _compile(
-    model: SavedModel, weights: Mapping[str, Weight], settings: flags.Settings, threads: int
+    model: SavedModel, weights: Mapping[str, Weight], compiler: Compiler
 ) -> tuple[_Rewritten, list[Segment]]:
     from .model_block import ModelBlock  # a cached model starts sooner without the translators
     from .offload import offload
 
     block = ModelBlock(model.program, weights)
-    segments = offload(block, ENTRY_POINT, threads, _reason_to_hand_back, settings)
-    summary = next(record for record in reversed(PROGRAMS) if record.entry_point == ENTRY_POINT)
+    segments, summary = offload(block, compiler, _reason_to_hand_back), compiler.record
     if not segments:
         return _Rewritten(b"", [], [], summary.fallbacks), []
     read = block.drop_unread_parameters()
-    with memory_file() as path:
-        core.serialize_pir_program(model.program, str(path))
-        program = path.read_bytes()
+    program = serialized(model.program)
     parts = [
         _Part([op.name for op in c.ops], (len(c.outputs), bool(c.state)), segment.saved())
         for segment, c in block.clusters.items()
@@ -152,19 +143,13 @@ def _compile(
     return _Rewritten(program, parameters, parts, summary.fallbacks, summary.parts), segments
 
 
-def _restore(
-    rewritten: _Rewritten, settings: flags.Settings, threads: int, started: float
-) -> list[Segment]:
-    backend = backend_for(settings, threads)
-    summary = ProgramRecord(ENTRY_POINT, threads, fallbacks=list(rewritten.fallbacks))
-    summary.parts = list(rewritten.outline)
-    segments = []
+def _restore(rewritten: _Rewritten, compiler: Compiler) -> list[Segment]:
     for part in rewritten.parts:
         engine_op.op_type(*part.op_type)
-        segments.append(Segment.restored(part.segment, backend))
-        summary.segments.append(SegmentRecord(part.ops, segments[-1]))
-    summary.compile_seconds = time.perf_counter() - started
-    PROGRAMS.append(summary)
+    segments = [compiler.restored(part.segment) for part in rewritten.parts]
+    compiler.record.fallbacks = list(rewritten.fallbacks)
+    compiler.record.parts = list(rewritten.outline)
+    compiler.report(*zip((part.ops for part in rewritten.parts), segments, strict=True))
     return segments
 
 

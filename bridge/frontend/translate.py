@@ -138,7 +138,7 @@ def _build(
                 contents[i] = sizes(spec.contents)
                 value = ir.from_dims(contents[i], spec.dtype).reshape(value.shape)
             translation.values[variable.storage] = value
-            translation.as_declared &= not _has_other_sizes(variable, spec)
+            translation.as_declared &= not _has_other_shape(variable, spec)
         for record in cluster.ops:
             translation.apply(record)
         updates = {
@@ -155,10 +155,11 @@ def _build(
     )
 
 
-def _has_other_sizes(variable: Variable, actual: InputSpec) -> bool:
-    """A loop may grow a tensor, and a Predictor takes other sizes than its model was saved with."""
+def _has_other_shape(variable: Variable, actual: InputSpec) -> bool:
+    """A loop may grow a tensor, a feed need not be as declared, and some ops declare wrongly."""
     declared = variable.spec.shape if isinstance(variable.spec, InputSpec) else ()
-    return any(a not in (None, b) for a, b in zip(declared, actual.shape, strict=False))
+    pairs = zip(declared, actual.shape, strict=False)
+    return len(declared) != len(actual.shape) or any(a not in (None, b) for a, b in pairs)
 
 
 def _solve(guards: Sequence[Dim]) -> dict[Symbol, Dim]:

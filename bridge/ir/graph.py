@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, final
@@ -17,6 +17,13 @@ from .trace import Origin
 
 Attrs: TypeAlias = Mapping[str, Any]
 Axes: TypeAlias = int | Iterable[int] | None
+
+
+def exactly(attribute: Any) -> Hashable:
+    """Returns a key for an attribute. Floats become text: -0.0 equals 0.0, and NaN nothing."""
+    if type(attribute) is tuple:
+        return tuple(map(exactly, attribute))
+    return repr(attribute) if isinstance(attribute, float) else attribute
 
 
 class Type(NamedTuple):

@@ -19,11 +19,29 @@ class InvalidGraph(ValueError):
     """The operands' shapes or types do not fit the op."""
 
 
+_OPTIMIZERS = {
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "lamb",
+    "momentum",
+    "rmsprop",
+    "sgd",
+}
+
+
 class Origin(NamedTuple):
     """The framework op that a node came from, and its position in its block."""
 
     op: str
     position: int
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the op computes a gradient, or is an optimizer's update."""
+        return "_grad" in self.op or self.op.removesuffix("_") in _OPTIMIZERS
 
     def __str__(self) -> str:
         return f"{self.op}#{self.position}"

@@ -1,19 +1,23 @@
 """Constants that are arrays: a served model's weights, and what is computed from them alone.
 
-They stand where a `CONSTANT` has its tuple of values. The compiler reads no weight of more than
-`known.MAX_ELEMENTS` elements, so a plan also fits a model that differs only in those.
+They stand where a `CONSTANT` has its tuple of values. The compiler reads only small weights and
+vectors, so a plan also fits a model that differs only in the others.
 """
 
 from __future__ import annotations
 
 import abc
+import math
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from . import dims, sources, views
 from .dtypes import DType
 from .evaluate import Array, evaluate
 from .graph import Graph, Value
+from .known import MAX_ELEMENTS
 
 
 class Contents(abc.ABC):
@@ -37,6 +41,11 @@ class Weight(Contents):
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether a plan may depend on its elements."""
+        return self.array.size <= MAX_ELEMENTS or self.array.size in self.array.shape
 
     def release(self) -> None:
         """A graph is full of cycles, so it would keep the array until a full collection."""
@@ -70,6 +79,19 @@ def is_constant(value: Value) -> bool:
     while value.node.op in (views.RESHAPE, views.TRANSPOSE):
         value = value.node.operands[0]
     return value.node.op is sources.CONSTANT
+
+
+def largest(constant: Value) -> float:
+    """Returns the largest size of its elements, or infinity if the compiler may not read them."""
+    graph = Graph((), (constant,))
+    return float(np.abs(evaluate(graph, [])[0]).max()) if _is_readable(graph) else math.inf
+
+
+def _is_readable(graph: Graph) -> bool:
+    contents = [node.attrs.get("values") for node in graph.nodes]
+    return all(c.is_readable for c in contents if isinstance(c, Weight)) and all(
+        _is_readable(Graph((), (c.value,))) for c in contents if isinstance(c, Folded)
+    )
 
 
 def has_weights(graph: Graph) -> bool:

@@ -9,6 +9,7 @@ from functools import reduce
 from ..ir import Graph, Value, elementwise, fused, sources
 from .pattern import P, Rules
 from .simplify import IDENTITIES
+from .zeros import drop_added_zeros
 
 _RULES = Rules()
 _MAX_DEPTH = 6  # of a product
@@ -17,7 +18,7 @@ _MAX_DEPTH = 6  # of a product
 def fuse_cross_entropy(graph: Graph) -> Graph:
     if not any(node.op is elementwise.log for node in graph.nodes):
         return graph
-    return _RULES(IDENTITIES(graph))
+    return _RULES(IDENTITIES(drop_added_zeros(graph)))
 
 
 @_RULES.rule(P.reduce(P.terms).named("total"))

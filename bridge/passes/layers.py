@@ -14,7 +14,7 @@ from ..ir import DType, Graph, Shape, Sliding, Value, dims, fused, sources, view
 from ..ir.fused.epilogue import ACTIVATIONS
 from ..ir.fused.layers import attention, conv_layer, linear_layer
 from ..ir.graph import Attrs, Op
-from ..ir.weights import Folded, is_constant
+from ..ir.weights import Folded, is_constant, largest
 from .epilogues import vector_along
 from .pattern import Builder, P, Pattern, Rules
 from .simplify import simplify
@@ -22,6 +22,9 @@ from .simplify import simplify
 LAYERS = Rules()
 # The rules look for these, even where a backend would run their decompositions.
 MATCHED_OPS = (fused.conv, fused.softmax)
+# Folding reorders arithmetic. A larger factor could overflow a sum's terms where the sum is finite,
+# and a larger term is likely meant to absorb what it is added to.
+LARGEST_FOLDED = 2.0**20
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,17 @@ class _Layer:
     @property
     def is_unfinished(self) -> bool:
         attrs = self.attrs
-        return (attrs["activation"], attrs["gain"], attrs["shift"]) == ("", 1, 0)
+        return (attrs["activation"], attrs["gain"], attrs["shift"]) == ("", 1, None)
 
     def channel_constants(self, spread: Value) -> Value | None:
         """One constant for each channel, if `spread` is that and the weights can absorb it."""
         if self.residual or not self.is_unfinished or self.shape[-1:] != self.computed[-1:]:
             return None
-        if (number := _number(spread)) is not None:
+        if (number := _moderate(spread)) is not None:
             return ir.full([self.computed[1]], number, spread.dtype)
         vector = vector_along(spread, 1 if self.op is conv_layer else -1)
-        return vector if vector and is_constant(vector) else None
+        is_moderate = vector and is_constant(vector) and largest(vector) <= LARGEST_FOLDED
+        return vector if is_moderate else None
 
     def value(self, **attrs: object) -> Value:
         node = self.op.node(
@@ -66,6 +70,16 @@ class _Layer:
 def _number(value: Value) -> float | None:
     number = sources.uniform_value(value)
     return number if isinstance(number, float) else None
+
+
+def _moderate(value: Value) -> float | None:
+    """Returns the number that fills `value`, if it is safe to fold."""
+    number = _number(value)
+    return number if number is not None and _is_moderate(number) else None
+
+
+def _is_moderate(*numbers: float | None) -> bool:
+    return all(not n or 1 / LARGEST_FOLDED <= abs(n) <= LARGEST_FOLDED for n in numbers)
 
 
 def _stored(weight: Value) -> Value:
@@ -130,12 +144,12 @@ def fuse_attention(
     divisor: Value | None,
 ) -> Value | None:
     over_keys = weights.rank == 4 and weights.axis(weights.node.attrs["axis"]) == 3
-    above, below = (1.0 if v is None else _number(v) for v in (factor, divisor))
+    above, below = (1.0 if v is None else _moderate(v) for v in (factor, divisor))
     if not (
         over_keys and above and below and query.shape[:2] == keys.shape[:2] == values.shape[:2]
     ):
         return None
-    if query.node.op is ir.elementwise.multiply and (early := _number(query.node.operands[1])):
+    if query.node.op is ir.elementwise.multiply and (early := _moderate(query.node.operands[1])):
         query, above = query.node.operands[0], above * early
     return attention(query, keys, values, mask, scale=above / below)
 
@@ -155,13 +169,16 @@ def start_linear_layer(x: Value, weight: Value) -> Value | None:
 @_after_a_layer(lambda layer: P.multiply(layer, P.spread))
 def fold_factor(layer: Value, spread: Value) -> Value | None:
     old = _Layer.behind(layer)
-    if factors := old.channel_constants(spread):
+    factor = _moderate(spread)
+    keeps_zeros = factor is None or factor > 0  # a sum of zeros is +0, whatever its weights
+    if keeps_zeros and (factors := old.channel_constants(spread)):
         axis = 0 if old.op is conv_layer else 1
         weight = old.weight * ir.along(factors, axis, old.weight.rank)
         return replace(old, weight=weight, bias=old.bias and old.bias * factors).value()
-    if (factor := _number(spread)) is None:
+    if factor is None:
         return None
-    return old.value(gain=old.attrs["gain"] * factor, shift=old.attrs["shift"] * factor)
+    gain, shift = old.attrs["gain"] * factor, old.attrs["shift"] and old.attrs["shift"] * factor
+    return old.value(gain=gain, shift=shift) if _is_moderate(gain, shift) else None
 
 
 @_after_a_layer(lambda layer: P.add(layer, P.spread))
@@ -169,7 +186,8 @@ def fold_term(layer: Value, spread: Value) -> Value | None:
     old = _Layer.behind(layer)
     if terms := old.channel_constants(spread):
         return replace(old, bias=old.bias + terms if old.bias else terms).value()
-    return None if (term := _number(spread)) is None else old.value(shift=old.attrs["shift"] + term)
+    term = _moderate(spread)
+    return None if term is None else old.value(shift=(old.attrs["shift"] or 0.0) + term)
 
 
 @_after_a_layer(lambda layer: P.subtract(layer, P.spread))

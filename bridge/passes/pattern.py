@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ..ir import Graph, Node, Value, sources, trace
-from ..ir.graph import OPS
+from ..ir.graph import OPS, exactly
 from .rewrite import Replacement, rewrite
 
 Bindings: TypeAlias = dict[str, Value | None]
@@ -62,7 +62,7 @@ def _match(
     if not isinstance(pattern, Pattern):
         if value is None or pattern is None:
             yield from [so_far] if value is None and pattern is None else []
-        elif sources.uniform_value(value) == value.dtype.round(pattern):
+        elif exactly(sources.uniform_value(value)) == exactly(value.dtype.round(pattern)):
             yield so_far
         return
     if pattern.label:

@@ -5,13 +5,15 @@ from collections.abc import Hashable
 
 from .. import ir
 from ..ir import Graph, Node, Value, sources, views
+from ..ir.graph import exactly
 from .pattern import P, Rules
 from .rewrite import Replacement, rewrite
+from .zeros import drop_added_zeros
 
 IDENTITIES = Rules()
 
 
-@IDENTITIES.rule(P.add(P.x, 0))  # only the sign of a zero can tell
+@IDENTITIES.rule(P.add(P.x, -0.0))
 @IDENTITIES.rule(P.subtract(P.x, 0))
 @IDENTITIES.rule(P.multiply(P.x, 1))
 @IDENTITIES.rule(P.divide(P.x, 1))
@@ -48,11 +50,9 @@ def simplify(graph: Graph) -> Graph:
     seen: dict[Hashable, Replacement] = {}
 
     def visit(node: Node, uses: Counter[Value]) -> Replacement:
-        # Numbers are compared as text, because -0.0 equals 0.0 and NaN equals nothing.
-        attrs = (repr(a) if isinstance(a, float) else a for a in node.attrs.values())
-        key = (node.op, node.inputs, *attrs)
+        key = (node.op, node.inputs, exactly(tuple(node.attrs.values())))
         if key not in seen:
             seen[key] = _fold_uniform(node) or IDENTITIES.visit(node, uses) or node.outputs
         return seen[key]
 
-    return rewrite(graph, visit)
+    return rewrite(drop_added_zeros(graph), visit)

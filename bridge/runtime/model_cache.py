@@ -17,7 +17,6 @@ from typing import Any
 
 from .. import flags
 from ..codegen import disk_cache
-from ..ir import known
 from ..ir.graph import OPS, Op
 from ..ir.weights import Weight
 
@@ -77,9 +76,9 @@ def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings
 
     context = _installation(), sys.version, Target.host(), settings.strict, sorted(settings.deny)
     digest = hashlib.sha256(repr(context).encode() + program)
-    for array in (weight.array for weight in weights.values()):
-        digest.update(f"{array.dtype.str}{array.shape}".encode())
-        digest.update(array.tobytes() if array.size <= known.MAX_ELEMENTS else b"")
+    for weight in weights.values():
+        digest.update(f"{weight.array.dtype.str}{weight.array.shape}".encode())
+        digest.update(weight.array.tobytes() if weight.is_readable else b"")
     return digest.hexdigest()
 
 

@@ -15,7 +15,8 @@ from ..errors import report_fault
 from ..ir import DType, Graph, Origin
 from ..ir.evaluate import Array, evaluate
 
-MAX_VARIANTS = 16
+MAX_VARIANTS, MAX_REFUSALS = 16, 256
+FAULTY = "the bridge failed to compile for these inputs"
 
 Sizes: TypeAlias = tuple[int | None, ...]
 
@@ -51,49 +52,73 @@ class InputSpec(NamedTuple):
 
 Build: TypeAlias = Callable[[Sequence[InputSpec]], Graph]
 Runner: TypeAlias = Callable[["Segment", Sequence[Array]], list[Array]]
+# Runs Paddle's own ops on a call's arrays. It is told why, unless nothing is amiss.
+Fallback: TypeAlias = Callable[[Sequence[Array], str | None], list[Array]]
+
+
+class CallDeclined(ValueError):
+    """The engine did not take a call, and has changed nothing. The caller is to ask Paddle."""
+
+    def __init__(self, reason: str | None) -> None:
+        super().__init__(reason or "Paddle is to check each op's result")
+        self.reason = reason
+
+
+def to_caller(arrays: Sequence[Array], reason: str | None) -> list[Array]:
+    """The fallback of a segment that stands for a whole call, which its caller can repeat."""
+    raise CallDeclined(reason)
+
+
+class Source(NamedTuple):
+    """What a segment computes. It can be pickled if its functions can."""
+
+    build: Build  # raises ValueError for inputs that it cannot translate
+    inputs: Sequence[InputSpec]
+    fallback: Fallback = to_caller
+    # Whether an input is in a form of the engine's own, which Paddle's ops could not read.
+    reads_private: bool = False
 
 
 class SavedSegment(NamedTuple):
-    """A segment without its device. It can be pickled if `build` can."""
+    """A segment without its device."""
 
-    build: Build
-    inputs: Sequence[InputSpec]
-    skip: Collection[str]
+    source: Source
     plan: Plan
     kernels: Kernels
 
 
 class Segment:
-    """One plan normally serves all sizes, and running it involves no Python.
+    """Compiled code for some ops. One plan normally serves all sizes, and involves no Python.
 
-    Python is called only for inputs that break the plan's assumptions. Then either the user is
-    told what is wrong with them, or another variant is compiled.
+    Python is called only for inputs that break the plan's assumptions, and compiles a variant for
+    them. A call that gets none goes to Paddle's own ops, which also decide whether it is an error.
     """
 
     _timed = False
     _runner: Runner | None = None
 
-    def __init__(
-        self,
-        build: Build,
-        inputs: Sequence[InputSpec],
-        graph: Graph,
-        backend: Backend,
-        skip: Collection[str] = (),
-    ) -> None:
-        """`graph` is `build(inputs)`. `build` raises ValueError for inputs that make no sense."""
-        self._start(build, inputs, backend, skip, backend.compile(graph, skip))
+    def __init__(self, source: Source, backend: Backend, skip: Collection[str] = ()) -> None:
+        """It has no plan until one is added, or a call needs one."""
+        self.source, self._backend, self._skip = source, backend, skip
+        self._lock = threading.Lock()
+        self._refusals: dict[tuple[InputSpec, ...], str] = {}
+        self.variants: list[Compiled] = []
+        self.random_keys = 0
+        self.faulty = False  # compiling has failed, and is not tried again
+        backend.native.set_cache_bytes(flags.current().cache_mb << 20)
+        this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
+        self.dispatcher = backend.native.Dispatcher(lambda *call: this._on_miss(*call))
 
-    @classmethod
-    def restored(cls, saved: SavedSegment, backend: Backend) -> Segment:
-        build, inputs, skip, plan, kernels = saved
-        segment = cls.__new__(cls)
-        segment._start(build, inputs, backend, skip, backend.load(plan, kernels))
-        return segment
+    def compile(self, graph: Graph) -> None:
+        """Adds the plan for the declared inputs, of which `graph` is the translation."""
+        self._add(self._backend.compile(graph, self._skip))
+
+    def restore(self, saved: SavedSegment) -> None:
+        self._add(self._backend.load(saved.plan, saved.kernels))
 
     def saved(self) -> SavedSegment:
         first = self.variants[-1]
-        return SavedSegment(self._build, self._inputs, self._skip, first.plan, first.kernels)
+        return SavedSegment(self.source, first.plan, first.kernels)
 
     def shrink(self) -> None:
         self._backend.shrink()
@@ -108,74 +133,83 @@ class Segment:
         self._runner = runner
         self.dispatcher.set_executables([])
 
-    def _start(
-        self,
-        build: Build,
-        inputs: Sequence[InputSpec],
-        backend: Backend,
-        skip: Collection[str],
-        first: Compiled,
-    ) -> None:
-        self._build, self._inputs, self._backend, self._skip = build, inputs, backend, skip
-        self._lock = threading.Lock()
-        self.random_keys = len(first.plan.inputs) - len(inputs)
-        self.variants: list[Compiled] = []
-        self.faulty = False  # it still runs, but in NumPy
-        backend.native.set_cache_bytes(flags.current().cache_mb << 20)
-        this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
-        self.dispatcher = backend.native.Dispatcher(lambda arrays: this._on_miss(arrays))
-        self._add(first)
-
-    def _on_miss(self, arrays: Sequence[Array]) -> list[Array]:
-        return self._runner(self, arrays) if self._runner else self.run_new_variant(arrays)
+    def _on_miss(self, arrays: Sequence[Array], op_by_op: bool) -> list[Array]:
+        if op_by_op and not self.source.reads_private:
+            return self.source.fallback(arrays, None)
+        return self._runner(self, arrays) if self._runner else self.run(arrays)[0]
 
     def run(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
-        """The outputs, and the source of the variant that gave them."""
-        for variant in list(self.variants):
-            with contextlib.suppress(self._backend.native.KernelUnavailable):
-                if (outputs := variant.run(arrays)) is not None:
-                    return outputs, variant.source
-        return self.run_new_variant(arrays), None if self.faulty else self.variants[0].source
+        """Returns the outputs, and the source of the variant that gave them, if it was kept."""
+        if len(arrays) < len(self.source.inputs):
+            raise ValueError("an input holds no data")
+        try:
+            for variant in list(self.variants):
+                with contextlib.suppress(self._backend.native.KernelUnavailable):
+                    if (outputs := variant.run(arrays)) is not None:
+                        return outputs, variant.source
+            return self.run_new_variant(arrays)
+        except CallDeclined as declined:
+            reason = str(declined)
+        except ValueError as error:
+            # A check has failed. That is final, as Paddle may index out of range without noticing,
+            # unless Paddle would skip the check because there is nothing to index.
+            if self.source.reads_private or all(array.size for array in arrays):
+                raise
+            reason = str(error)
+        return self.source.fallback(arrays, reason), None
 
-    def run_new_variant(self, arrays: Sequence[Array]) -> list[Array]:
-        pairs = list(zip(self._inputs, arrays, strict=False))
-        exact = self._build_for([spec.exactly(array) for spec, array in pairs])
-        widened = [spec.widened_to(array) for spec, array in pairs]
+    def run_new_variant(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
+        """Raises CallDeclined if the engine has no way to run the call."""
+        actual = tuple(map(InputSpec.exactly, self.source.inputs, arrays))
+        if self.faulty and not self.source.reads_private:
+            raise CallDeclined(FAULTY)
+        if (graph := self._translated(actual)) is None:
+            raise CallDeclined(self._refusals.get(actual, FAULTY))
         skip: set[str | Origin] = set(self._skip)
-        general = widened != list(self._inputs)
-        while not self.faulty:
-            try:
-                variant = self._backend.compile(self._build(widened) if general else exact, skip)
-            except Exception as error:
-                self._give_up(error)
-                break
-            variant.executable.time_steps(self._timed)
+        widened = list(map(InputSpec.widened_to, self.source.inputs, arrays))
+        general = None
+        if widened != list(self.source.inputs):
+            general = self._translated(tuple(widened))
+        while variant := self._variant(general or graph, skip):
             try:
                 outputs = variant.run(arrays)
             except self._backend.native.KernelUnavailable as error:
                 self._avoid(variant, error, skip)
-            else:
-                if outputs is not None:
-                    self._add(variant)
-                    return outputs
-                if not general:
-                    self._give_up(RuntimeError("a plan refused the sizes that it was made for"))
-            general = False
-        return evaluate(exact, arrays)
+                continue
+            if outputs is not None:
+                self._add(variant)
+                return outputs, variant.source
+            if not general:
+                self._give_up(RuntimeError("a plan refused the sizes that it was made for"))
+            general = None
+        if self.source.reads_private:
+            return evaluate(graph, arrays), None
+        raise CallDeclined(FAULTY)
 
-    def _build_for(self, actual: Sequence[InputSpec]) -> Graph:
-        """An op's complaint can be obscure where the cause is an input's type or rank."""
-        if len(actual) < len(self._inputs):
-            raise ValueError("an input holds no data")
+    def _translated(self, specs: tuple[InputSpec, ...]) -> Graph | None:
+        """Returns None if the ops are refused, which is remembered, or if a translator fails."""
+        if specs in self._refusals:
+            return None
         try:
-            return self._build(actual)
+            return self.source.build(specs)
         except ValueError as error:
-            for wanted, got in zip(self._inputs, actual, strict=True):
-                if wanted.dtype is not got.dtype or len(wanted.shape) != len(got.shape):
-                    wrong = "rank" if wanted.dtype is got.dtype else "type"
-                    problem = f"an input has the wrong {wrong}: expected {wanted}, got {got}"
-                    raise ValueError(f"{problem} ({error})") from error
-            raise
+            if len(self._refusals) >= MAX_REFUSALS:
+                self._refusals.clear()
+            self._refusals[specs] = _with_cause(str(error), self.source.inputs, specs)
+        except Exception as error:
+            self._give_up(error)
+        return None
+
+    def _variant(self, graph: Graph, skip: Collection[str | Origin]) -> Compiled | None:
+        if self.faulty:
+            return None
+        try:
+            variant = self._backend.compile(graph, skip)
+        except Exception as error:
+            self._give_up(error)
+            return None
+        variant.executable.time_steps(self._timed)
+        return variant
 
     def _avoid(self, variant: Compiled, error: Any, skip: set[str | Origin]) -> None:
         step, reason = error.args
@@ -191,6 +225,16 @@ class Segment:
 
     def _add(self, variant: Compiled) -> None:
         with self._lock:
+            self.random_keys = len(variant.plan.inputs) - len(self.source.inputs)
             self.variants[:] = [variant, *self.variants[: MAX_VARIANTS - 1]]
             if not self._runner:
                 self.dispatcher.set_executables([v.executable for v in self.variants])
+
+
+def _with_cause(complaint: str, declared: Sequence[InputSpec], actual: Sequence[InputSpec]) -> str:
+    """An op's complaint can be obscure where the cause is an input's type or rank."""
+    for wanted, got in zip(declared, actual, strict=True):
+        if wanted.dtype is not got.dtype or len(wanted.shape) != len(got.shape):
+            wrong = "rank" if wanted.dtype is got.dtype else "type"
+            return f"an input has the wrong {wrong}: expected {wanted}, got {got} ({complaint})"
+    return complaint

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "core/denormals.h"
 #include "core/placement.h"
 
 namespace bridge {
@@ -26,7 +27,9 @@ Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::m
     }
     retained_bytes_ += kernel->retained_bytes();
     lifetimes.push_back({kernel->scratch_bytes(), steps_.size(), steps_.size()});
-    steps_.push_back({std::move(kernel), 0, std::vector<void*>(step.operands.size())});
+    const auto flushes = KernelSpec(plan, step, dims_).setting_or<std::string>("flush", "nothing");
+    steps_.push_back(
+        {std::move(kernel), 0, std::vector<void*>(step.operands.size()), Flushing::mode(flushes)});
   }
 
   Placement placement = place(lifetimes);
@@ -76,6 +79,7 @@ void Instance::run(const std::vector<void*>& inputs, const std::vector<void*>& o
   using Clock = std::chrono::steady_clock;
   for (BoundStep& step : steps_) {
     const auto start = seconds ? Clock::now() : Clock::time_point();
+    const Flushing flushing(step.denormal_mode);
     step.kernel->run(step.pointers.data(), arena + step.scratch_offset);
     if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
   }

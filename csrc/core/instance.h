@@ -38,6 +38,7 @@ class Instance {
     std::unique_ptr<Kernel> kernel;
     size_t scratch_offset;
     std::vector<void*> pointers;
+    unsigned denormal_mode;
   };
 
   std::byte* locate(size_t buffer, const std::vector<void*>& inputs,

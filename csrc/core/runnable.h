@@ -39,7 +39,9 @@ class Runnable {
   virtual ~Runnable() = default;
 
   // Throws std::invalid_argument when the inputs are at fault. No input has been written then.
-  virtual void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) = 0;
+  // With `op_by_op`, the caller has to see every op's result, so fused code will not do.
+  virtual void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                   bool op_by_op) = 0;
 };
 
 // Names the Python capsule that carries a std::shared_ptr<Runnable> between libraries.

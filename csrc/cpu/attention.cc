@@ -40,11 +40,13 @@ BRIDGE_INLINE inline void multiply(const float* const* rows, const float* panels
   }
 }
 
-// Replaces a padded row by `exp(row - max(row))`, and returns its sum.
+// Replaces a row by `exp(row - max(row))`, and returns its sum. The row is padded with -inf.
+// As in bridge/ir/fused/softmax.py the exponent has a floor, so a wholly masked row is uniform.
 template <int kLanes>
 BRIDGE_INLINE inline float exponentiate(float* row, int64_t length) {
   using S = Simd<kLanes>;
-  typename S::Floats largest = S::load(row), sums{};
+  constexpr float kFloor = -64;
+  typename S::Floats sums{}, largest = sums + std::numeric_limits<float>::lowest();
   for (int64_t j = 0; j < length; j += kLanes) {
     const auto x = S::load(row + j);
     largest = x > largest ? x : largest;
@@ -52,9 +54,9 @@ BRIDGE_INLINE inline float exponentiate(float* row, int64_t length) {
   const float peak =
       S::across_lanes(largest, [](auto& a, const auto& b) BRIDGE_INLINE { a = b > a ? b : a; });
   for (int64_t j = 0; j < length; j += kLanes) {
-    const auto weights = S::exp(S::load(row + j) - peak);
+    const auto weights = S::exp(S::load(row + j) - peak, kFloor);
     S::store(row + j, weights);
-    sums += weights;
+    sums += j + kLanes <= length ? weights : S::load(row + j, length - j);
   }
   return S::across_lanes(sums, [](auto& a, const auto& b) BRIDGE_INLINE { a += b; });
 }
@@ -87,7 +89,7 @@ struct Queries {
           for (int64_t j = 0; j < length; ++j) row[j] += terms[j * mask->across];
         }
         std::fill(row + length, row + stride, -kInfinity);
-        factors[i] = 1 / exponentiate<kLanes>(row, stride);
+        factors[i] = 1 / exponentiate<kLanes>(row, length);
       }
       multiply<kLanes>(weights, values, length, out.columns, factors, height, out.at(top, 0),
                        out.down);

@@ -1,7 +1,6 @@
 #include "cpu/device.h"
 
 #include <omp.h>
-#include <pmmintrin.h>
 
 #include "core/budget.h"
 #include "onednn/primitive.h"
@@ -19,17 +18,6 @@ class ThreadCount {
   const int previous_ = omp_get_max_threads();
 };
 
-// Arithmetic on denormals is up to a hundred times slower, and dying gradients are full of them.
-// Intel's OpenMP hands the caller's floating-point mode to the team at each parallel region.
-class DenormalsAsZero {
- public:
-  DenormalsAsZero() { _mm_setcsr(previous_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
-  ~DenormalsAsZero() { _mm_setcsr(previous_); }
-
- private:
-  const unsigned previous_ = _mm_getcsr();
-};
-
 }  // namespace
 
 void CpuDevice::enter(const std::function<void()>& work) {
@@ -39,7 +27,6 @@ void CpuDevice::enter(const std::function<void()>& work) {
 
 void CpuDevice::run(Instance& instance, const std::vector<void*>& inputs,
                     const std::vector<void*>& outputs, double* seconds) {
-  const DenormalsAsZero mode;
   std::unique_ptr<Arena> arena = arenas_->take(instance.arena_bytes(), Budget::for_arenas());
   const size_t in_use = arena->bytes();
   instance.run(inputs, outputs, arena->data(), seconds);

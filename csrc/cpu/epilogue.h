@@ -16,7 +16,7 @@ class Epilogue {
         channels_(spec.operand("out").shape[1]),
         activation_(kActivations.at(spec.setting<std::string>("activation"))),
         gain_(spec.setting_or("gain", 1.0)),
-        shift_(spec.setting_or("shift", 0.0)) {}
+        shift_(spec.setting_or("shift", -0.0)) {}
 
   // The tile's first `rows` are the pixels from `pixel` on, and its columns the channels from
   // `first` on.

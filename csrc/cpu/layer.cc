@@ -1,5 +1,7 @@
 // A convolution with constant weights, or a product with them, and its epilogue. oneDNN generates
 // code for each size, which takes longer than running a small model. This needs none.
+#include "cpu/layer.h"
+
 #include <utility>
 
 #include "cpu/epilogue.h"
@@ -188,4 +190,7 @@ class Layer : public Kernel {
 const Registered<Layer> layer("layer");
 
 }  // namespace
+
+std::unique_ptr<Kernel> make_layer(const KernelSpec& spec) { return std::make_unique<Layer>(spec); }
+
 }  // namespace bridge::tiles

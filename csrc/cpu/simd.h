@@ -67,6 +67,21 @@ struct Simd {
     return total[0];
   }
 
+  // Whether a comparison holds in any lane.
+  BRIDGE_INLINE static bool any(const Ints& holds) {
+    int bits;
+    if constexpr (kLanes == 16) {
+      uint16_t mask;
+      asm("vptestmd %1, %1, %0" : "=k"(mask) : "v"(holds));
+      bits = mask;
+    } else if constexpr (kLanes == 8) {
+      asm("vmovmskps %1, %0" : "=r"(bits) : "x"(holds));
+    } else {
+      bits = __builtin_ia32_movmskps((Floats)holds);
+    }
+    return bits;
+  }
+
   // Each round interleaves the upper half of the rows with the lower.
   BRIDGE_INLINE static void transpose(Floats (&square)[kLanes]) {
     const Ints first_halves = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes;
@@ -81,6 +96,8 @@ struct Simd {
   }
 
   // NaN stays NaN, here and below.
+  BRIDGE_INLINE static Floats abs(const Floats& x) { return (Floats)((Ints)x & INT32_MAX); }
+
   BRIDGE_INLINE static Floats clip(const Floats& x, float low, float high) {
     const Floats raised = x < low ? Floats{} + low : x;
     return raised > high ? Floats{} + high : raised;
@@ -95,9 +112,9 @@ struct Simd {
   }
 
   // 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series is exact to a rounding error.
-  BRIDGE_INLINE static Floats exp(const Floats& x) {
+  BRIDGE_INLINE static Floats exp(const Floats& x, float floor = -88) {
     constexpr float kRounder = 0x1.8p23f + 127;  // leaves n, with its bias, in the lowest bits
-    const Floats bounded = clip(x, -88, 89), biased = bounded * 1.44269504f + kRounder;
+    const Floats bounded = clip(x, floor, 89), biased = bounded * 1.44269504f + kRounder;
     const Floats n = biased - kRounder, r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
     return polynomial(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f) *
            (Floats)((Ints)biased << 23);
@@ -107,7 +124,7 @@ struct Simd {
 
   // By the same fit of log(erfc(z)) / z as in bridge/codegen/llvm/math.py.
   BRIDGE_INLINE static Floats normal_distribution(const Floats& x) {
-    const Floats z = clip((x < 0 ? -x : x) * 0.707106781f, 0, 10);
+    const Floats z = clip(abs(x) * 0.707106781f, 0, 10);
     const Floats slope =
         polynomial(z, -1.65873607e-05f, 0.000184475852f, -0.000616158242f, -0.00125408021f,
                    0.0202646311f, -0.103271879f, -0.636506736f, -1.12838924f);

@@ -2,9 +2,11 @@
 // channels exchanged, it is the gradient of the input.
 #include "cpu/winograd.h"
 
+#include <cmath>
 #include <utility>
 
 #include "cpu/epilogue.h"
+#include "cpu/layer.h"
 #include "cpu/parallel.h"
 #include "onednn/primitive.h"
 
@@ -134,33 +136,105 @@ class Winograd : public Kernel {
                             BRIDGE_INLINE { tile.store(to + i * product_row + j, y); });
             });
       }
+      uint32_t failed[kMaxPatches], any_failed = 0;
       for (int64_t n = 0; n < batch.count; ++n) {
-        finish<kLanes>(operands, patches_[batch.first + n], part, products + n * product_row);
+        any_failed |= failed[n] =
+            finish<kLanes>(operands, patches_[batch.first + n], part, products + n * product_row);
+      }
+      for (; any_failed; any_failed &= any_failed - 1) {
+        const int vector = __builtin_ctz(any_failed);
+        const int64_t first = part.first + vector * kLanes;
+        float* const filters = scratch + T::kPoints * (input_stride_ + product_stride_);
+        pack_filters(operands, {first, std::min<int64_t>(kLanes, shape_[1] - first)}, filters);
+        for (int64_t n = 0; n < batch.count; ++n) {
+          if (!(failed[n] >> vector & 1)) continue;
+          sum_directly<kLanes>(operands, patches_[batch.first + n], first, filters);
+        }
       }
     }
   }
 
+  // Stores a patch. Returns a bit for each vector of outputs that fails the test of its rounding.
   template <int kLanes>
-  BRIDGE_INLINE void finish(void* const* operands, const Patch& patch, const Range& part,
-                            const float* products) const {
-    const int64_t height = shape_[2], width = shape_[3], stride = product_stride_;
-    const int64_t corner = (patch.image * height + patch.top) * width + patch.left;
+  BRIDGE_INLINE uint32_t finish(void* const* operands, const Patch& patch, const Range& part,
+                                const float* products) const {
+    const int64_t rows = rows_in(patch), columns = columns_in(patch), stride = product_stride_;
+    uint32_t failed = 0;
     for (int64_t c = 0; c < part.count; c += kLanes) {
       typename Simd<kLanes>::Floats results[kSide][kSide];
+      RoundingTest<kLanes> test;
       transform_to<T::kOutput, kLanes>(
           reinterpret_cast<float*>(results), kLanes, [&](int i, int j) BRIDGE_INLINE {
-            return Simd<kLanes>::load(products + (i * T::kSpan + j) * stride + c);
+            return test.term(Simd<kLanes>::load(products + (i * T::kSpan + j) * stride + c), i);
           });
-      for (int64_t down = 0; down < std::min<int64_t>(kSide, height - patch.top); ++down) {
-        Tile<kLanes, kSide, 1> tile;
-        tile.each([&](auto& y, int across, int) BRIDGE_INLINE { y = results[down][across]; });
-        epilogue_.store(tile, operands, corner + down * width, part.first + c,
-                        std::min<int64_t>(kSide, width - patch.left));
+      const bool fails = test.fails([&](const auto& visit) BRIDGE_INLINE {
+        BRIDGE_UNROLL for (int n = 0; n < kSide * kSide; ++n) {
+          if (n / kSide < rows && n % kSide < columns) visit(results[n / kSide][n % kSide]);
+        }
+      });
+      failed |= uint32_t{fails} << c / kLanes;
+      store<kLanes>(operands, patch, part.first + c, results);
+    }
+    return failed;
+  }
+
+  template <int kLanes, typename Floats>
+  BRIDGE_INLINE void store(void* const* operands, const Patch& patch, int64_t first,
+                           const Floats (&results)[kSide][kSide]) const {
+    const int64_t width = shape_[3], rows = rows_in(patch), columns = columns_in(patch);
+    const int64_t corner = (patch.image * shape_[2] + patch.top) * width + patch.left;
+    for (int64_t down = 0; down < rows; ++down) {
+      Tile<kLanes, kSide, 1> tile;
+      tile.each([&](auto& y, int across, int) BRIDGE_INLINE { y = results[down][across]; });
+      epilogue_.store(tile, operands, corner + down * width, first, columns);
+    }
+  }
+
+  // Copies the untransformed weights of a few outputs to a panel: [entry][input channel][output].
+  void pack_filters(void* const* operands, const Range& outputs, float* panel) const {
+    const int64_t next_output = weights_.strides[mirrored_],
+                  next_input = weights_.strides[!mirrored_];
+    const auto* weights = static_cast<const float*>(operands[weights_.slot]);
+    std::fill_n(panel, 9 * inputs_ * kPanel, 0.f);
+    for (int64_t in = 0; in < inputs_; ++in) {
+      for (int64_t out = 0; out < outputs.count; ++out) {
+        const float* from = weights + (outputs.first + out) * next_output + in * next_input;
+        for (int entry = 0; entry < 9; ++entry) {
+          panel[(entry * inputs_ + in) * kPanel + out] = from[mirrored_ ? 8 - entry : entry];
+        }
       }
     }
   }
 
-  int64_t thread_floats() const { return T::kPoints * (input_stride_ + product_stride_); }
+  // Stores a patch's vector of outputs from `first` on, computed two rows at a time.
+  template <int kLanes>
+  BRIDGE_INLINE void sum_directly(void* const* operands, const Patch& patch, int64_t first,
+                                  const float* filters) const {
+    const float* pixels[T::kSpan][T::kSpan];
+    x_.locate(operands, patch, 0, pixels);
+    typename Simd<kLanes>::Floats results[kSide][kSide];
+    for (int top = 0; top < kSide; top += 2) {
+      Tile<kLanes, 2 * kSide, 1> tile;
+      for (int entry = 0; entry < 9; ++entry) {
+        const auto input = [&](int i, int64_t k) BRIDGE_INLINE {
+          return pixels[top + entry / 3 + i / kSide][entry % 3 + i % kSide][k];
+        };
+        tile.add_products(input, {filters + entry * inputs_ * kPanel, 0, 0}, inputs_);
+      }
+      tile.each([&](const auto& y, int i, int)
+                    BRIDGE_INLINE { results[top + i / kSide][i % kSide] = y; });
+    }
+    store<kLanes>(operands, patch, first, results);
+  }
+
+  int64_t rows_in(const Patch& at) const { return std::min<int64_t>(kSide, shape_[2] - at.top); }
+  int64_t columns_in(const Patch& at) const {
+    return std::min<int64_t>(kSide, shape_[3] - at.left);
+  }
+
+  int64_t thread_floats() const {
+    return T::kPoints * (input_stride_ + product_stride_) + 9 * inputs_ * kPanel;
+  }
 
   const PaddedImages x_;
   const Layout weights_;  // dense and row-major
@@ -188,7 +262,18 @@ int64_t estimated_cost(const KernelSpec& spec, int64_t side) {
          (inputs * outputs * for_each_weight + (inputs + outputs) * patches * kToTransformValue);
 }
 
+// Weights such as all ones, or a Sobel filter, count things: their sums are expected to be exact.
+bool are_round_numbers(const Layout& weights) {
+  const auto* const first = static_cast<const float*>(weights.constant);
+  return std::all_of(first, first + product(weights.shape),
+                     [](float weight) { return std::fmod(weight, 0x1p-6f) == 0; });
+}
+
 std::unique_ptr<Kernel> make_winograd(const KernelSpec& spec) {
+  const Layout weights = spec.operand("weight");
+  if (weights.constant && !spec.setting<int64_t>("mirrored") && are_round_numbers(weights)) {
+    return make_layer(spec);
+  }
   const bool may_be_large = spec.setting<int64_t>("largest_side") >= 4;
   if (may_be_large && estimated_cost(spec, 4) < estimated_cost(spec, 2)) {
     return std::make_unique<Winograd<4>>(spec);

@@ -1,9 +1,13 @@
 // Winograd's algorithm for 3x3 convolutions. A square patch of results with a side of m needs
 // (m + 2)^2 products instead of 9 m^2: one at each of as many points, where the transformed input
 // and weights meet. The sum over channels at a point is a matrix product.
+//
+// Terms from outside a result's window cancel only up to rounding. The kernels therefore test each
+// patch, and compute it again by the direct sum where that rounding could show.
 #pragma once
 
 #include <array>
+#include <limits>
 
 #include "core/kernel.h"
 #include "cpu/tile.h"
@@ -55,7 +59,7 @@ struct ToomCook {
   Factors<kSide, kSpan> output;
 };
 
-// With a side of 2 a result depends only on its own window, and is as exact as the direct sum.
+// With a side of 2 a result is as exact as the direct sum, and exact for small whole numbers.
 // With 4, these nodes err a third as much as the usual 1 and 2: by 3e-6 of the largest result.
 template <int kSide>
 struct Transforms {
@@ -106,6 +110,48 @@ BRIDGE_INLINE inline void transform_to(float* to, int64_t stride, const Square& 
   });
 }
 
+// Tests a square of results against the terms that were mixed to make them. Their rounding errors
+// are proportional to the terms, however small a result itself is.
+template <int kLanes>
+class RoundingTest {
+  using S = Simd<kLanes>;
+  using Floats = typename S::Floats;
+
+ public:
+  // Passes a term through. Terms of one `chain` are added up in turn, and the chains in parallel.
+  BRIDGE_INLINE Floats term(const Floats& x, int chain) {
+    sums_[chain % 2] += S::abs(x);
+    return x;
+  }
+
+  // `each_result(visit)` calls `visit` with each result that will be used.
+  template <typename Results>
+  BRIDGE_INLINE bool fails(const Results& each_result) const {
+    const Floats terms = sums_[0] + sums_[1];
+    Floats least = terms;
+    each_result([&](const Floats& y) BRIDGE_INLINE {
+      const Floats size = S::abs(y);
+      least = size < least ? size : least;
+    });
+    // One that is lost in the noise may be an exact zero. Terms near overflow, and NaN, fail too.
+    const Floats noise = terms * kHeadroom * (kNoise / kHeadroom);
+    if (S::any(~(least + std::numeric_limits<float>::min() >= noise))) return true;
+
+    // One that is faint in all channels has a far larger pixel beside its window.
+    const Floats faint = terms * kFaint;
+    if (S::any(least > faint) || !S::any(noise > std::numeric_limits<float>::min())) return false;
+    bool found = false;
+    each_result([&](const Floats& y) BRIDGE_INLINE { found |= !S::any(S::abs(y) > faint); });
+    return found;
+  }
+
+ private:
+  // The first two are shares of the terms' total size, of which rounding was seen to reach 1e-7.
+  static constexpr float kNoise = 0x1p-22f, kFaint = 0x1p-10f, kHeadroom = 16;
+
+  Floats sums_[2] = {};
+};
+
 // A stride of an odd number of cache lines spreads the points over the cache's sets.
 constexpr int64_t spread(int64_t floats) { return (ceil_div(floats, kPanel) | 1) * kPanel; }
 
@@ -134,24 +180,31 @@ class PaddedImages {
   PaddedImages(Layout layout, Dims before)
       : layout_(std::move(layout)), before_(std::move(before)), zeros_(layout_.shape[1]) {}
 
-  // Transforms some `channels` of the square at `patch`. Channel `first + c` of point p goes to
-  // `address(c) + p * stride`.
-  template <const auto& kFactors, int kLanes, typename Address>
-  BRIDGE_INLINE void transform(void* const* operands, const Patch& patch, const Range& channels,
-                               const Address& address, int64_t stride) const {
-    constexpr int kSpan = kFactors.kTerms;
+  // Finds the pixels of the square at `patch`, from channel `first` on.
+  template <int kSpan>
+  BRIDGE_INLINE void locate(void* const* operands, const Patch& patch, int64_t first,
+                            const float* (&pixels)[kSpan][kSpan]) const {
     const int64_t height = layout_.shape[2], width = layout_.shape[3];
     const int64_t down = layout_.strides[2], across = layout_.strides[3];
     const int64_t top = patch.top - before_[0], left = patch.left - before_[1];
-    const float* const corner = static_cast<const float*>(operands[layout_.slot]) + channels.first +
+    const float* const corner = static_cast<const float*>(operands[layout_.slot]) + first +
                                 patch.image * layout_.strides[0] + top * down + left * across;
-    const float *pixels[kSpan][kSpan], *const zeros = zeros_.data();
+    const float* const zeros = padding();
     for (int i = 0; i < kSpan; ++i) {
       for (int j = 0; j < kSpan; ++j) {
         const bool inside = top + i >= 0 && top + i < height && left + j >= 0 && left + j < width;
         pixels[i][j] = inside ? corner + i * down + j * across : zeros;
       }
     }
+  }
+
+  // Transforms some `channels` of the square at `patch`. Channel `first + c` of point p goes to
+  // `address(c) + p * stride`.
+  template <const auto& kFactors, int kLanes, typename Address>
+  BRIDGE_INLINE void transform(void* const* operands, const Patch& patch, const Range& channels,
+                               const Address& address, int64_t stride) const {
+    const float* pixels[kFactors.kTerms][kFactors.kTerms];
+    locate(operands, patch, channels.first, pixels);
     const auto transform_vector = [&](int64_t c, int64_t count) BRIDGE_INLINE {
       transform_to<kFactors, kLanes>(address(c), stride, [&](int i, int j) BRIDGE_INLINE {
         return Simd<kLanes>::load(pixels[i][j] + c, count);
@@ -162,6 +215,7 @@ class PaddedImages {
     if (rest) transform_vector(whole, rest);
   }
 
+  const float* padding() const { return zeros_.data(); }
   int64_t channels() const { return layout_.shape[1]; }
 
  private:

@@ -48,7 +48,7 @@ class WinogradWeightGradient : public Kernel {
         float* const sums = floats + tasks.thread() * kThreadFloats;
         vectorised([&](auto lanes) BRIDGE_INLINE {
           add_patches<lanes>(operands, block, shares_[task / blocks_], sums);
-          finish<lanes>(block, sums, result_of(task / blocks_));
+          finish<lanes>(operands, block, shares_[task / blocks_], sums, result_of(task / blocks_));
         });
       }
     });
@@ -103,21 +103,55 @@ class WinogradWeightGradient : public Kernel {
   }
 
   template <int kLanes>
-  BRIDGE_INLINE void finish(const Block& block, const float* sums, float* result) const {
+  BRIDGE_INLINE void finish(void* const* operands, const Block& block, const Range& share,
+                            const float* sums, float* result) const {
     for (int64_t first = 0; first < block.outputs.count; first += kLanes) {
-      alignas(64) float windows[kColumns * 9][kLanes];  // [input and entry][output]
+      const Range outputs{block.outputs.first + first,
+                          std::min<int64_t>(kLanes, block.outputs.count - first)};
+      typename Simd<kLanes>::Floats windows[kColumns][9];  // [input][entry], for each output
+      uint64_t failed = 0;
       for (int64_t in = 0; in < block.inputs.count; ++in) {
+        RoundingTest<kLanes> test;
         transform_to<T::kWeightsAdjoint, kLanes>(
-            windows[in * 9], kLanes, [&](int i, int j) BRIDGE_INLINE {
-              return Simd<kLanes>::load(sums + (i * T::kSpan + j) * kSumStride + in * kColumns +
-                                        first);
+            reinterpret_cast<float*>(windows[in]), kLanes, [&](int i, int j) BRIDGE_INLINE {
+              const float* at = sums + (i * T::kSpan + j) * kSumStride + in * kColumns + first;
+              return test.term(Simd<kLanes>::load(at), i);
             });
+        const bool fails = test.fails([&](const auto& visit) BRIDGE_INLINE {
+          BRIDGE_UNROLL for (const auto& entry : windows[in]) visit(entry);
+        });
+        if (fails) std::memset(windows[in], 0, sizeof windows[in]);
+        failed |= uint64_t{fails} << in;
       }
-      for (int64_t out = 0; out < std::min<int64_t>(kLanes, block.outputs.count - first); ++out) {
-        float* const to =
-            result + ((block.outputs.first + first + out) * inputs_.total + block.inputs.first) * 9;
-        for (int64_t n = 0; n < block.inputs.count * 9; ++n) to[n] = windows[n][out];
+      for (int64_t n = 0; failed && n < share.count; ++n) {
+        add_directly<kLanes>(operands, patches_[share.first + n], {block.inputs, outputs}, failed,
+                             windows);
       }
+      const auto* const floats = reinterpret_cast<const float*>(windows);
+      for (int64_t out = 0; out < outputs.count; ++out) {
+        float* const to = result + ((outputs.first + out) * inputs_.total + block.inputs.first) * 9;
+        for (int64_t n = 0; n < block.inputs.count * 9; ++n) to[n] = floats[n * kLanes + out];
+      }
+    }
+  }
+
+  // Adds one patch's terms to the windows of the `chosen` inputs, for one vector of outputs.
+  template <int kLanes, typename Floats>
+  BRIDGE_INLINE void add_directly(void* const* operands, const Patch& patch, const Block& block,
+                                  uint64_t chosen, Floats (&windows)[kColumns][9]) const {
+    const float *x[T::kSpan][T::kSpan], *dy[kSide][kSide];
+    x_.locate(operands, patch, block.inputs.first, x);
+    dy_.locate(operands, patch, block.outputs.first, dy);
+    for (; chosen; chosen &= chosen - 1) {
+      const int in = __builtin_ctzll(chosen);
+      Tile<kLanes, 9, 1> tile;
+      for (int n = 0; n < kSide * kSide; ++n) {
+        const int row = n / kSide, column = n % kSide;
+        if (dy[row][column] == dy_.padding()) continue;
+        tile.add_outer([&](int i) BRIDGE_INLINE { return x[row + i / 3][column + i % 3][in]; },
+                       [&](int) BRIDGE_INLINE { return dy[row][column]; }, block.outputs.count);
+      }
+      tile.each([&](const Floats& sum, int i, int) BRIDGE_INLINE { windows[in][i] += sum; });
     }
   }
 

@@ -128,11 +128,16 @@ void GraphKernel::use(const std::vector<Descriptor>& operations) {
   throw std::runtime_error("cuDNN has no engine for it: " + refusal);
 }
 
+// Such engines mix terms from outside a result's window, so an exact zero does not stay one.
+static bool spreads_rounding(cudnnBackendNumericalNote_t note) {
+  return note == CUDNN_NUMERICAL_NOTE_WINOGRAD || note == CUDNN_NUMERICAL_NOTE_FFT;
+}
+
 bool GraphKernel::is_suitable(const Descriptor& engine) const {
   const auto notes = engine.get<cudnnBackendNumericalNote_t>(
       CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
   return std::none_of(notes.begin(), notes.end(), [&](cudnnBackendNumericalNote_t note) {
-    return note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC ||
+    return note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC || spreads_rounding(note) ||
            note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
            note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
            (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !tf32_);

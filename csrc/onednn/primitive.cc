@@ -1,6 +1,7 @@
 #include "onednn/primitive.h"
 
 #include <atomic>
+#include <cmath>
 
 #include "core/lock.h"
 #include "core/placement.h"
@@ -96,8 +97,9 @@ dnnl::primitive_attr attributes_with_epilogue(const KernelSpec& spec) {
     const auto [algorithm, alpha, beta] = kActivations.at(activation);
     steps.append_eltwise(algorithm, alpha, beta);
   }
-  const double gain = spec.setting_or("gain", 1.0), shift = spec.setting_or("shift", 0.0);
-  if (gain != 1 || shift != 0) steps.append_eltwise(dnnl::algorithm::eltwise_linear, gain, shift);
+  const double gain = spec.setting_or("gain", 1.0), shift = spec.setting_or("shift", -0.0);
+  const bool is_neutral = gain == 1 && shift == 0 && std::signbit(shift);
+  if (!is_neutral) steps.append_eltwise(dnnl::algorithm::eltwise_linear, gain, shift);
   dnnl::primitive_attr attr = attributes();
   attr.set_post_ops(steps);
   return attr;

@@ -13,9 +13,11 @@ std::shared_ptr<Caller> make_caller(const py::capsule& capsule, int random_keys)
 // Paddle's own conversion would turn a tensor with no elements into None.
 py::list run(const Caller& caller, std::vector<paddle::Tensor> operands, size_t first_state) {
   std::vector<paddle::Tensor> results;
-  {
+  try {
     const py::gil_scoped_release no_gil;
     results = caller.run(std::move(operands), first_state);
+  } catch (const std::nested_exception& from_python) {
+    from_python.rethrow_nested();
   }
   py::list tensors;
   for (const paddle::Tensor& result : results) {

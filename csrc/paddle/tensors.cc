@@ -2,7 +2,10 @@
 
 #include <random>
 
+#include "paddle/common/flags.h"
 #include "paddle/phi/core/generator.h"
+
+COMMON_DECLARE_bool(check_nan_inf);
 
 namespace bridge {
 namespace {
@@ -71,11 +74,12 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
   }
 
   std::vector<paddle::Tensor> results;
-  runnable_->run(inputs, [&](size_t index, DType dtype, const Dims& shape) {
+  const auto allocate = [&](size_t index, DType dtype, const Dims& shape) {
     results.resize(std::max(results.size(), index + 1));
     results[index] = empty(*pool_, dtype, shape);
     return product(shape) > 0 ? results[index].data() : nullptr;
-  });
+  };
+  runnable_->run(inputs, allocate, FLAGS_check_nan_inf);
   return results;
 }
 

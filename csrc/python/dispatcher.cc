@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "python/arrays.h"
@@ -37,8 +38,9 @@ void Dispatcher::set_executables(Executables executables) {
   std::atomic_store(&executables_, std::make_shared<const Executables>(std::move(executables)));
 }
 
-void Dispatcher::run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) {
-  if (!try_executables(inputs, allocate)) run_in_python(inputs, allocate);
+void Dispatcher::run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                     bool op_by_op) {
+  if (op_by_op || !try_executables(inputs, allocate)) run_in_python(inputs, allocate, op_by_op);
 }
 
 bool Dispatcher::try_executables(const std::vector<Tensor>& inputs,
@@ -50,29 +52,38 @@ bool Dispatcher::try_executables(const std::vector<Tensor>& inputs,
       if (executable->try_run(inputs, allocate)) return true;
     } catch (const KernelUnavailable&) {
       // Another executable may do without that kernel. If none does, Python reports it.
+    } catch (const std::invalid_argument&) {
+      // Paddle skips its own checks on many empty tensors, so Python asks it about those.
+      const auto is_empty = [](const Tensor& input) { return product(input.shape) == 0; };
+      if (std::none_of(inputs.begin(), inputs.end(), is_empty)) throw;
     }
   }
   return false;
 }
 
-void Dispatcher::run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) {
+void Dispatcher::run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                               bool op_by_op) {
   const py::gil_scoped_acquire gil;
   try {
     py::list arrays;
     for (const Tensor& input : inputs) arrays.append(as_array(input));
     size_t index = 0;
-    for (const py::handle result : on_miss_(arrays)) {
+    for (const py::handle result : on_miss_(arrays, op_by_op)) {
       const auto array = result.cast<py::array>();
       const Tensor tensor = as_tensor(array);
       void* output = allocate(index++, tensor.dtype, tensor.shape);
       if (array.nbytes() > 0) std::memcpy(output, tensor.data, array.nbytes());
     }
   } catch (py::error_already_set& error) {
-    // The way back leads through Paddle, which knows only C++ exceptions.
+    // The way back may lead through Paddle, which knows only C++ exceptions. A caller in Python
+    // unwraps the original.
     const std::string message = py::str(error.value());
-    if (error.matches(PyExc_ValueError)) throw std::invalid_argument(message);
-    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    throw std::runtime_error(message);
+    if (error.matches(PyExc_KeyboardInterrupt)) {
+      PyErr_SetInterrupt();
+      throw std::runtime_error(message);
+    }
+    if (error.matches(PyExc_ValueError)) std::throw_with_nested(std::invalid_argument(message));
+    std::throw_with_nested(std::runtime_error(message));
   }
 }
 

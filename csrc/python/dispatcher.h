@@ -9,18 +9,20 @@ namespace bridge {
 
 class Dispatcher : public Runnable {
  public:
-  // `on_miss(arrays)` must return the outputs, or raise ValueError.
+  // `on_miss(arrays, op_by_op)` must return the outputs, or raise ValueError.
   explicit Dispatcher(pybind11::function on_miss) : on_miss_(std::move(on_miss)) {}
   ~Dispatcher() override;
 
   void set_executables(std::vector<std::shared_ptr<Executable>> executables);
-  void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) override;
+  void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+           bool op_by_op) override;
 
  private:
   using Executables = std::vector<std::shared_ptr<Executable>>;
 
   bool try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
-  void run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
+  void run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                     bool op_by_op);
 
   pybind11::function on_miss_;
   std::shared_ptr<const Executables> executables_ = std::make_shared<Executables>();

@@ -49,12 +49,14 @@ def test_damaged_entries_are_made_again(loads_llvm, tmp_path):
 
 def test_the_host_is_the_one_that_llvm_finds(monkeypatch):
     monkeypatch.setattr(native.load_executor(), "vector_lanes", lambda: 16)  # no limit
-    assert Target.host.__wrapped__() == Target(*compiler.host())
+    host = Target.host.__wrapped__()
+    assert (host.cpu, host.features) == compiler.host()
 
 
-def test_onednns_limit_holds_for_loops_too(monkeypatch):
-    monkeypatch.setattr(native.load_executor(), "vector_lanes", lambda: 8)
-    assert Target.host.__wrapped__().lanes == 8
+@pytest.mark.parametrize("lanes", [4, 8])
+def test_onednns_limit_holds_for_loops_too(monkeypatch, lanes):
+    monkeypatch.setattr(native.load_executor(), "vector_lanes", lambda: lanes)
+    assert Target.host.__wrapped__().lanes == lanes
 
 
 @pytest.mark.parametrize(

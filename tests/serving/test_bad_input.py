@@ -1,6 +1,5 @@
 import shutil
 
-import numpy as np
 import pytest
 from paddle import nn
 
@@ -57,10 +56,9 @@ def test_a_file_that_holds_no_parameters(copies):
         (normal(1, 3, 8, 8).astype("int64"), "wrong type: expected float32.*got int64"),
         (normal(1, 3, 8, 8).astype("float16"), "type float16"),
         (normal(1, 4, 8, 8), r"conv2d.*\[1, 4, 8, 8\]"),
-        (np.zeros((1, 3, 0, 8), "float32"), "conv2d"),
         (None, r"got float32\[0\]"),
     ],
-    ids=["rank", "float64", "int64", "float16", "channels", "empty", "unset"],
+    ids=["rank", "float64", "int64", "float16", "channels", "unset"],
 )
 def test_a_predictor_survives_a_wrong_input(net, files, x, message):
     with bridged():

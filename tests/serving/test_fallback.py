@@ -86,7 +86,7 @@ def test_a_config_that_asks_for_int8_goes_back(net, files):
 
 def test_a_fault_in_the_compiler_is_a_warning(net, files, monkeypatch):
     monkeypatch.setattr("paddle_bridge.backends.backend.lower", lambda *_: 1 / 0)
-    with pytest.warns(paddle_bridge.BridgeWarning, match="Paddle serves it"):
+    with pytest.warns(paddle_bridge.BridgeWarning, match="Paddle runs it"):
         assert "failed" in handed_back(net, configured(*files))
 
 

@@ -38,12 +38,14 @@ def test_the_next_process_compiles_nothing(net, files, cache_folder):
     assert cache_folder.stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize(("width", "shared"), [(100, True), (1, False)])
-def test_an_entry_never_serves_old_weights(width, shared, tmp_path, cache_folder):
-    """Code absorbs tiny weights, so those are part of the key."""
+@pytest.mark.parametrize(
+    ("width", "has_bias", "shared"), [(100, False, True), (100, True, False), (1, False, False)]
+)
+def test_an_entry_never_serves_old_weights(width, has_bias, shared, tmp_path, cache_folder):
+    """Code absorbs tiny weights, and vectors decide what is folded, so those are in the key."""
     for seed in (1, 2):
         with paddle.utils.unique_name.guard():
-            net = nn.Linear(width, width, bias_attr=nn.initializer.Normal())
+            net = nn.Linear(width, width, bias_attr=has_bias and nn.initializer.Normal())
             files = save(net, tmp_path, [-1, width])
         assert compiles(net, files, normal(3, width)) == (seed == 1 or not shared)
 
@@ -53,7 +55,7 @@ def test_the_key_has_the_version_the_processor_and_the_settings(net, files, cach
     assert compiles(net, files, deny=["layers"])
     with mock.patch("paddle_bridge.runtime.model_cache._installation", list):
         assert compiles(net, files)
-    with mock.patch.object(Target, "host", lambda: Target("haswell", "")):
+    with mock.patch.object(Target, "host", lambda: Target("haswell", "", 8)):
         assert compiles(net, files)
 
 

@@ -110,14 +110,14 @@ def bridged(strict=True, **options):
 @contextlib.contextmanager
 def recorded_calls():
     """Collects `(graph, input arrays)` for each call of a segment that is made meanwhile."""
-    calls, make = [], Segment.__init__
+    calls, compile_first = [], Segment.compile
 
-    def make_spy(segment, build, inputs, graph, backend, **options):
-        make(segment, build, inputs, graph, backend, **options)
+    def compile_and_spy(segment, graph):
+        compile_first(segment, graph)
+        [variant], backend = segment.variants, segment._backend
+        build, inputs, *_ = segment.source
 
-        [variant] = segment.variants
-
-        def spy(arrays):
+        def spy(arrays, op_by_op):
             copies = [array.copy() for array in arrays]
             used, outputs = graph, variant.run(arrays)
             if outputs is None:
@@ -128,5 +128,5 @@ def recorded_calls():
 
         segment.dispatcher = backend.native.Dispatcher(spy)
 
-    with mock.patch.object(Segment, "__init__", make_spy):
+    with mock.patch.object(Segment, "compile", compile_and_spy):
         yield calls

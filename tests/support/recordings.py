@@ -71,20 +71,19 @@ def of_training_step(workload, shape):
         load(benchmark / "measure.py").paddle_optimizer(work, model).minimize(loss)
         return loss
 
-    def only_record(segment, build, inputs, graph, backend, **options):
-        def record(arrays):
+    def only_record(segment, graph):
+        def record(arrays, op_by_op):
             found.append(Recording(workload, graph, [array.copy() for array in arrays]))
             raise ValueError("recorded")
 
-        segment.random_keys, segment.variants = len(graph.inputs) - len(inputs), []
-        segment.faulty = False
-        segment.dispatcher = backend.native.Dispatcher(record)
+        segment.random_keys = len(graph.inputs) - len(segment.source.inputs)
+        segment.dispatcher = segment._backend.native.Dispatcher(record)
 
     session = Program(build, {"x": x, "y": y}).start()
     with (
-        mock.patch.object(Segment, "__init__", only_record),
+        mock.patch.object(Segment, "compile", only_record),
         mock.patch.multiple(
-            "paddle_bridge.frontend.offload", PROGRAMS=[], SegmentRecord=mock.Mock()
+            "paddle_bridge.frontend.compiler", PROGRAMS=[], SegmentRecord=mock.Mock()
         ),
         paddle_bridge.enable(strict=True),
         pytest.raises(ValueError, match="recorded"),

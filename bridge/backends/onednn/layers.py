@@ -12,7 +12,7 @@ from .support import ONEDNN
 def layer(node: Node) -> Request | None:
     *operands, residual = node.inputs
     attrs = dict(node.attrs)
-    steps = {name: float(attrs.pop(name)) for name in ("gain", "shift")}
+    steps = {name: float(n) for name in ("gain", "shift") if (n := attrs.pop(name)) is not None}
     op = fused.conv if node.op is conv_layer else fused.linear
     plain = ONEDNN.request(Node(op, operands, attrs, {"out": node.out.type}, node.origins))
     if plain is None:

@@ -60,7 +60,8 @@ def _axis(symbol: Symbol) -> Expr:
 class Function:
     """`void (ptr buffers, ptr parameters, i64 first_task, i64 end_task)`."""
 
-    def __init__(self) -> None:
+    def __init__(self, register_bytes: int) -> None:
+        self._register_bytes = register_bytes
         self.buffers: list[Buffer] = []
         self.parameters: list[Dim] = []
         self._code = Instructions()
@@ -72,8 +73,7 @@ class Function:
 
     def text(self) -> str:
         signature = "ptr %buffers, ptr %parameters, i64 %first_task, i64 %end_task"
-        attributes = 'nounwind "denormal-fp-math"="preserve-sign"'  # as the executor sets it
-        head = f"define void @{SYMBOL_NAME}({signature}) {attributes} {{"
+        head = f"define void @{SYMBOL_NAME}({signature}) nounwind {{"
         body = [*self._entry, *self._scopes[0].lines, "ret void"]
         return "\n".join([*self._code.declarations, head, *body, "}"])
 
@@ -159,13 +159,17 @@ class Function:
             position = self.value(self._index(address, per_lane=not in_order)).typed
             code, mask = self._at(), self._lanes and self._lanes.mask
             value = code.convert(value, _in_memory(buffer.dtype))
-            pointer, align = self._pointer(buffer, position), f"i32 {buffer.dtype.itemsize}"
+            align = buffer.dtype.itemsize
             if in_order and not mask:
-                code.lines.append(f"store {value}, {pointer}, align {buffer.dtype.itemsize}")
+                code.lines.append(
+                    f"store {value}, {self._pointer(buffer, position)}, align {align}"
+                )
                 continue
             mask = mask or literal(True, Kind(DType.bool, lanes))
-            name = _masked("store" if in_order else "scatter", value.kind, position)
-            code.lines.append(code.call(None, name, value, pointer, align, mask))
+            for part, pointer in self._registers(buffer, position, lanes):
+                data, wanted = code.shuffle(value, part), code.shuffle(mask, part)
+                name = _masked("store" if in_order else "scatter", data.kind, position)
+                code.lines.append(code.call(None, name, data, pointer, f"i32 {align}", wanted))
 
     # Expressions
 
@@ -223,16 +227,29 @@ class Function:
             kind = Kind(kind.dtype, self._lanes.width)
         at = position.typed if contiguous else self._widened(position, kind.lanes)
         code, mask = self._at(depth), self._lanes and self._lanes.mask
-        pointer = self._pointer(buffer, at)
         if not kind.lanes or (contiguous and not mask and load.args[2] is expr.TRUE):
-            loaded = code.emit(kind, f"load {kind}, {pointer}, align {align}")
+            loaded = code.emit(kind, f"load {kind}, {self._pointer(buffer, at)}, align {align}")
         else:
             wanted = code.splat(valid.typed, kind.lanes)
             wanted = code.apply("bit_and", wanted, mask) if mask else wanted
-            name = _masked("load" if contiguous else "gather", kind, at)
-            call = code.call(kind, name, pointer, f"i32 {align}", wanted, literal(0, kind))
-            loaded = code.emit(kind, call)
+            pieces = []
+            for part, pointer in self._registers(buffer, at, kind.lanes):
+                piece = Kind(kind.dtype, len(part))
+                name = _masked("load" if contiguous else "gather", piece, at)
+                arguments = pointer, f"i32 {align}", code.shuffle(wanted, part), literal(0, piece)
+                pieces.append(code.emit(piece, code.call(piece, name, *arguments)))
+            loaded = code.join(*pieces)
         return Placed(code.convert(loaded, buffer.dtype), depth)
+
+    def _registers(self, buffer: Buffer, at: Typed, lanes: int) -> Iterator[tuple[range, str]]:
+        """Cuts a masked access of consecutive elements into registers: their lanes and addresses.
+
+        Where LLVM's x86 backend does the cutting, it turns an all-false piece into a plain load.
+        """
+        width = lanes if at.kind.lanes else self._register_bytes // buffer.dtype.itemsize
+        for first in range(0, lanes, width):
+            start = self._code.apply("add", at, literal(first, I64)) if first else at
+            yield range(first, min(first + width, lanes)), self._pointer(buffer, start)
 
     def _index(self, dim: Dim, per_lane: bool) -> Expr:
         """`dim` as arithmetic, summed from the outermost loop's terms inwards."""

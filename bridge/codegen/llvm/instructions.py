@@ -104,10 +104,16 @@ class Instructions:
         zeros = f"<{lanes} x i32> zeroinitializer"
         return self.emit(kind, f"shufflevector {first}, {kind} poison, {zeros}")
 
-    def shuffle(self, x: Typed, lanes: range) -> Typed:
+    def shuffle(self, x: Typed, lanes: range, after: Typed | None = None) -> Typed:
+        """Picks some lanes of `x`, which is followed by those of `after`."""
+        if lanes == range(x.kind.lanes):
+            return x
         picked = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         kind = Kind(x.kind.dtype, len(lanes))
-        return self.emit(kind, f"shufflevector {x}, {x.kind} poison, {picked}")
+        return self.emit(kind, f"shufflevector {x}, {after or f'{x.kind} poison'}, {picked}")
+
+    def join(self, low: Typed, high: Typed | None = None) -> Typed:
+        return self.shuffle(low, range(2 * low.kind.lanes), high) if high else low
 
     def across_lanes(self, combine: str, x: Typed) -> Typed:
         while (half := x.kind.lanes // 2) >= 1:

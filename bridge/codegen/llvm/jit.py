@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,6 @@ from ... import native
 from .. import disk_cache
 from .function import SYMBOL_NAME
 
-_RECIPE = 3  # raise it when the same text is to give other code
 _lock = threading.Lock()
 
 
@@ -22,21 +22,26 @@ _lock = threading.Lock()
 class Target:
     cpu: str
     features: str
+    lanes: int  # how many float32 fill a vector register
 
     @staticmethod
     @functools.cache
     def host() -> "Target":
+        """This CPU, or the baseline with narrower vectors if `ONEDNN_MAX_CPU_ISA` asks for them."""
         executor = native.load_executor()
         signature = executor.cpu_signature()
         described = _cached(_key(signature), lambda llvm: " ".join(llvm.host()).encode())
-        found = Target(*described.decode().split(" "))
-        is_limited = found.lanes == 16 > executor.vector_lanes()  # by ONEDNN_MAX_CPU_ISA
-        return Target("skylake", "") if is_limited else found
+        cpu, features = described.decode().split(" ")
+        lanes = 16 if "+avx512vl" in features else 8 if "+avx2" in features else 4
+        allowed = executor.vector_lanes()
+        return BASELINES[allowed] if allowed < lanes else Target(cpu, features, lanes)
 
-    @property
-    def lanes(self) -> int:
-        """How many float32 fill a vector register."""
-        return 16 if "+avx512vl" in self.features else 8
+
+# By their lanes: SSE, AVX2 and AVX-512.
+BASELINES = {
+    lanes: Target(cpu, "", lanes)
+    for lanes, cpu in ((4, "x86-64-v2"), (8, "skylake"), (16, "skylake-avx512"))
+}
 
 
 class Address(int):
@@ -68,7 +73,13 @@ def _loaded(key: str, code: bytes) -> Address:
 
 
 def _key(*question: object) -> str:
-    return hashlib.sha256(repr((_RECIPE, llvmlite.__version__, question)).encode()).hexdigest()
+    return hashlib.sha256(_recipe() + repr(question).encode()).hexdigest()
+
+
+@functools.cache
+def _recipe() -> bytes:
+    """All else that decides the machine code: LLVM's version, and the source that drives it."""
+    return llvmlite.__version__.encode() + Path(__file__).with_name("compiler.py").read_bytes()
 
 
 def _cached(key: str, ask: Callable[[ModuleType], bytes]) -> bytes:

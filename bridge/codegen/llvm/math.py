@@ -63,7 +63,7 @@ def exp(x: Expr) -> Expr:
 
 def log(x: Expr) -> Expr:
     bits = _bits_as(DType.int32, x)
-    # The processor reads a denormal as zero, but its bits are its value in units of 2**-149.
+    # A denormal's bits are its value in units of 2**-149.
     denormal = apply("less", bits, 1 << _MANTISSA_BITS)
     normal = select(denormal, _bits_as(DType.int32, cast(bits, DType.float32)), bits)
     root_half = 0x3F3504F3

@@ -40,7 +40,7 @@ def render(kernel: LoopKernel, native_lanes: int) -> Rendered:
 
 class _Nest:
     def __init__(self, kernel: LoopKernel, native_lanes: int) -> None:
-        self.kernel, self.code = kernel, Function()
+        self.kernel, self.code = kernel, Function(register_bytes=4 * native_lanes)
         candidates = kernel.reduced if kernel.along_reduction else kernel.kept
         self.vector = candidates[-1] if candidates else None
         self.lanes = _lanes_for(self.vector, native_lanes) if self.vector else 0

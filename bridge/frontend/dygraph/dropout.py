@@ -19,11 +19,11 @@ from ... import flags, ir
 from ...ir import DType, Graph
 from ...ir.dims import Symbol
 from ...ops.dropout import random_bits
-from ...runtime.segment import InputSpec, Segment
+from ...runtime.segment import InputSpec, Segment, Source
 from .. import engine_op
+from ..compiler import Compiler
 from ..engine_op import Tensor
 from ..offload import is_denied
-from .compiler import Compiler
 
 _DTYPES = (paddle.float32, paddle.float64)
 _MAX_RANK = 7  # Paddle's limit, less the two sizes that go before the shape
@@ -42,7 +42,7 @@ def _mask_maker(settings: flags.Settings, rank: int, dtype: Any, takes_key: bool
     specs = [InputSpec(DType.uint8, (0, *[None] * (1 + rank)))]
     specs += [InputSpec(DType.int64, ())] * takes_key
     compiler = Compiler("dygraph")
-    segment = compiler.general(lambda _: graph, specs, graph)
+    segment = compiler.segment(Source(lambda _: graph, specs, reads_private=True), graph)
     compiler.report((["dropout"], segment))
     return segment
 

@@ -12,17 +12,19 @@ import paddle
 from ... import ir
 from ...backends.halves import Halves, split, without_seeds
 from ...ir import DType, Graph
-from ...runtime.segment import InputSpec, Segment
+from ...runtime.segment import FAULTY, CallDeclined, InputSpec, Segment, Source
 from .. import engine_op
+from ..compiler import Compiler, source_of
 from ..engine_op import Gradients, Tensor
 from ..offload import require_kernels
 from . import tape
-from .compiler import Compiler
 from .joint import Differentiated, Joint
 from .refusal import Refusal
 
 # Computes a call's results again with Paddle's ops, given the random keys that it drew.
 Repeat: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+Backward: TypeAlias = Callable[[Gradients], Gradients]
 
 
 class _Variants:
@@ -49,11 +51,16 @@ class _Variants:
         return replace(halves.forward, outputs=(*halves.forward.outputs, *keys, label))
 
     def backward(self, variant: int, absent: tuple[int, ...]) -> tuple[Segment, list[int]]:
-        """Also which of the gradients it gives."""
+        """Returns the backward segment, and which of the gradients it gives.
+
+        All but the first are compiled by their first call, where a fault can be survived.
+        """
         if (variant, absent) not in self._backward:
             whole, seeds = self.halves[variant].backward, len(self._joint.seeded)
             graph, remaining = without_seeds(whole, seeds, absent)
-            self._backward[variant, absent] = self._compiler.exact(graph), remaining
+            source = source_of(graph, reads_private=True)
+            segment = self._compiler.segment(source, None if self._backward else graph)
+            self._backward[variant, absent] = segment, remaining
         return self._backward[variant, absent]
 
 
@@ -66,13 +73,16 @@ class Function:
         graph = self.variants.forward(joint.specs)
         if not may_draw and _drawing_ops(graph, len(joint.specs)) - {"dropout"}:
             raise Refusal("it draws random numbers, and `recompute` may need the same again")
-        self.forward = compiler.general(self.variants.forward, joint.specs, graph)
+        self.forward = compiler.segment(Source(self.variants.forward, joint.specs), graph)
+        self.faulty = False  # a backward pass could not be compiled
         self.overwritten = [(joint.read + joint.state)[position] for position in graph.updates]
         backward = [(joint.backward_ops, self.variants.backward(0, ())[0])] if joint.seeded else []
         compiler.report((joint.forward_ops, self.forward), *backward)
 
     def __call__(self, inputs: Sequence[Tensor], repeat: Repeat | None = None) -> list[Tensor]:
         """Raises ValueError, having changed nothing, if the inputs are at fault."""
+        if self.faulty:
+            raise CallDeclined(FAULTY)
         joint = self.joint
         read = [inputs[i] for i in joint.read]
         outputs = engine_op.run(self.forward, read, [inputs[i] for i in joint.state])
@@ -84,7 +94,9 @@ class Function:
         borrowed = [read[i] for i in self.variants.halves[variant].borrowed]
         sources = [inputs[i] for i in joint.differentiated]
         call = _Call(self, variant, sources, borrowed, saved, again)
-        taped = engine_op.on_tape(sources, [results[i] for i in joint.seeded], call.backward)
+        seeded = [results[i] for i in joint.seeded]
+        backward = _with_zero_seeds(call.backward, seeded) if joint.is_program else call.backward
+        taped = engine_op.on_tape(sources, seeded, backward)
         for i, result in zip(joint.seeded, taped, strict=True):
             results[i] = result
         return results
@@ -119,7 +131,7 @@ class _Call:
             raise
 
     def _check(self) -> None:
-        if versions(self._borrowed) != self._versions:
+        if not self._function.joint.is_program and versions(self._borrowed) != self._versions:
             raise RuntimeError(
                 "a weight that backward needs has been modified by an inplace operation since "
                 "the forward pass"
@@ -130,12 +142,24 @@ class _Call:
         segment, remaining = self._function.variants.backward(self._variant, absent)
         present = [seed for seed in seeds if seed is not None]
         outputs = engine_op.run(segment, present + self._borrowed + self._saved)
+        self._function.faulty |= segment.faulty
         found = dict(zip(remaining, outputs, strict=True))
         return [found.get(i) for i in range(len(self._sources))]
 
     def _seeded(self, repeat: Callable[[], Sequence[Tensor]], seeds: Gradients) -> tape.Seeded:
         results, pairs = repeat(), zip(self._function.joint.seeded, seeds, strict=True)
         return [(results[i], seed) for i, seed in pairs if seed is not None]
+
+
+def _with_zero_seeds(backward: Backward, results: Sequence[Tensor]) -> Backward:
+    """Gives the results that the loss does not use a gradient of zeros."""
+    types = [(result.shape, result.dtype) for result in results]
+
+    def complete(seeds: Gradients) -> Gradients:
+        pairs = zip(seeds, types, strict=True)
+        return backward([paddle.zeros(*type_) if seed is None else seed for seed, type_ in pairs])
+
+    return complete
 
 
 def _drawing_ops(graph: Graph, first_key: int) -> set[str]:

@@ -28,6 +28,9 @@ class Differentiated:
     seeds: Sequence[Any | None]  # for each output, the `full_like` that stands for its gradient
     gradients: Sequence[Any | None]  # for each input
     parameters: range  # the inputs that are weights and buffers
+    # Whether Paddle would run it as a program, and not op by op. There every result has a
+    # gradient, a view is a copy, and backward does not check whether a weight has changed.
+    is_program: bool = False
 
 
 def _seed(x: Value, value: Value) -> Value:
@@ -38,10 +41,7 @@ class Joint:
     """The whole program as one cluster. Raises Declined or Refusal if it cannot be one."""
 
     def __init__(self, source: Differentiated, settings: flags.Settings) -> None:
-        try:
-            block = PirBlock(source.program)
-        except NotImplementedError as error:
-            raise Refusal(str(error)) from error
+        block, self.is_program = PirBlock(source.program), source.is_program
         self._constants = constants_of(block.records)
         self.cluster = cluster = _one_cluster(block.records, settings)
         makers = {variable.storage: record for record in cluster.ops for variable in record.writes}
@@ -69,6 +69,7 @@ class Joint:
         self.backward_ops = [record.name for record in backward]
 
         weights = [v for v in cluster.inputs if positions.get(v, -1) in source.parameters]
+        first_twin = len(cluster.inputs) if source.is_program else 0
         for weight, twin in _read_afresh(weights, backward).items():
             cluster.inputs.append(twin)
             positions[twin] = positions[weight]
@@ -77,7 +78,9 @@ class Joint:
         self.read, self.state = positions_of(cluster.inputs), positions_of(cluster.state)
         if any(i not in source.parameters or i in gradients for i in self.state):
             raise Refusal("it overwrites an argument or a weight")
-        self.lasting = [at for at, i in enumerate(self.read) if i in source.parameters]
+        self.lasting = [
+            at for at, i in enumerate(self.read) if i in source.parameters and at >= first_twin
+        ]
         self.specs = [
             v.spec for v in cluster.inputs + cluster.state if isinstance(v.spec, InputSpec)
         ]
@@ -106,11 +109,12 @@ def _read_afresh(weights: Sequence[Variable], ops: Sequence[OpRecord]) -> dict[V
     A step of the optimizer may come between a forward pass and its backward pass.
     """
     twins = {weight: Variable(weight.spec) for weight in weights}
+
+    def afresh(slot: Any) -> Any:
+        return list(map(afresh, slot)) if isinstance(slot, list) else twins.get(slot, slot)
+
     for record in (record for record in ops if not reads_private_result(record)):
-        record.inputs = {
-            name: twins.get(slot, slot) if isinstance(slot, Variable) else slot
-            for name, slot in record.inputs.items()
-        }
+        record.inputs = {name: afresh(slot) for name, slot in record.inputs.items()}
     read = {variable for record in ops for variable in record.reads}
     return {weight: twin for weight, twin in twins.items() if twin in read}
 

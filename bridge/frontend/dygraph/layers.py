@@ -19,10 +19,10 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.profiler.utils import in_profiler_mode
 
 from ... import flags
-from ...errors import BridgeError, report_fault
+from ...errors import BridgeError
 from ...runtime.segment import Sizes
+from ..compiler import compiling
 from ..engine_op import Tensor
-from ..offload import without_full_collections
 from ..translate import Declined
 from . import tape
 from .function import Function
@@ -123,7 +123,7 @@ class History:
             self._report(refusal)
             self._rest()
             capture = None
-        if not capture or not (function := capture.function) or function.forward.faulty:
+        if not capture or not (function := capture.function):
             return eager(*args, **kwargs)
         inputs = [*call.tensors, *capture.parameters]
         repeat = repeater(layer, call.hollow, call.tensors, inputs, function, capture.guards)
@@ -165,25 +165,24 @@ class History:
         self._captures[:] = [capture, *self._captures[: MAX_CAPTURES - 1]]
         return capture
 
-    @without_full_collections()
     def _trace(self, layer: Any, call: Call, shapes: Sequence[Sizes]) -> Capture:
         guards = Guards()
-        try:
-            trace = Trace(layer, call.hollow, call.tensors, shapes, guards)
-            _require_worthwhile(trace, call)
-            require_general(layer, call.hollow, call.tensors, shapes)
-            function = Function(trace.source, ENTRY_POINT, call.may_draw)
-            return Capture(
-                call.key, shapes, guards, function, trace.parameters, trace.hollow_result
-            )
-        except Refusal as refusal:
-            self._report(refusal)
-        except Declined as declined:
-            if flags.current().strict:
-                raise BridgeError(f"{self._name} cannot be offloaded: {declined}") from None
-            report_once(ENTRY_POINT, declined.record.name, f"{declined.reason}, in {self._name}")
-        except Exception as error:
-            report_fault(f"{self._name} could not be compiled", error, "Paddle runs it")
+        with compiling(self._name):
+            try:
+                trace = Trace(layer, call.hollow, call.tensors, shapes, guards)
+                _require_worthwhile(trace, call)
+                require_general(layer, call.hollow, call.tensors, shapes)
+                function = Function(trace.source, ENTRY_POINT, call.may_draw)
+                return Capture(
+                    call.key, shapes, guards, function, trace.parameters, trace.hollow_result
+                )
+            except Refusal as refusal:
+                self._report(refusal)
+            except Declined as declined:
+                if flags.current().strict:
+                    raise BridgeError(f"{self._name} cannot be offloaded: {declined}") from None
+                reason = f"{declined.reason}, in {self._name}"
+                report_once(ENTRY_POINT, declined.record.name, reason)
         return Capture(call.key, shapes, guards)
 
     def _rest(self) -> None:

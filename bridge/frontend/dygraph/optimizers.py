@@ -15,13 +15,12 @@ from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
 from ... import flags
-from ...errors import report_fault
 from ...ir import DType
 from ...runtime.segment import Segment
 from .. import engine_op
+from ..compiler import Compiler, compiling, source_of
 from ..engine_op import Tensor
 from ..offload import DENIED, is_denied
-from .compiler import Compiler
 from .refusal import Refusal, report_once, require_plain_tensors
 from .updates import Clip, Penalty, Step, Update, step_graph
 
@@ -89,7 +88,7 @@ def _step(owner: Any, group: Any) -> bool:
         raise Refusal("two parameters or gradients share their memory")
 
     segment = _segment(owner, Step(tuple(updates), _clip(clip), _dtype(rate)))
-    if segment is None or segment.faulty:
+    if segment is None:
         return False
     if isinstance(owner._learning_rate, LRScheduler):
         rate.fill_(float(owner._learning_rate()))
@@ -194,10 +193,8 @@ def _segment(owner: Any, step: Step) -> Segment | None:
         if len(segments) >= MAX_STEPS:
             raise Refusal("its hyperparameters or its parameters keep changing") from None
     segments[key] = None
-    try:
-        compiler = Compiler(ENTRY_POINT)
-        segments[key] = segment = compiler.exact(step_graph(step))
+    with compiling("an optimizer's step"):
+        compiler, graph = Compiler(ENTRY_POINT), step_graph(step)
+        segments[key] = segment = compiler.segment(source_of(graph), graph)
         compiler.report(([update.op for update in step.updates], segment))
-    except Exception as error:
-        report_fault("an optimizer's step could not be compiled", error, "Paddle runs it")
     return segments[key]

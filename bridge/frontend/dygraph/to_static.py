@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -11,11 +12,14 @@ import paddle
 from paddle.base.framework import _dygraph_guard
 from paddle.pir import is_fake_value
 
-from ...errors import BridgeError, report_fault
+from ...runtime.segment import CallDeclined
+from ..compiler import Compiler, compiling
 from ..engine_op import Tensor
-from ..offload import offload, without_full_collections
+from ..offload import offload
 from ..pir import PirBlock
+from ..process_state import IN_ORDER, hold_flags
 from ..records import Block
+from ..subprogram import judging
 from ..translate import Declined, constants_of
 from .function import Function
 from .joint import Differentiated, reads_private_result
@@ -27,21 +31,16 @@ ENTRY_POINT = "to_static"
 Runner: TypeAlias = Callable[[Any, list[Tensor], list[Tensor], Any], list[Tensor]]
 
 
-@without_full_collections()
 def runner_for(layer: Any, differentiate: bool, in_sot: bool, stock: Runner) -> Runner:
     """Forward and backward are planned together, unless some op has to stay with Paddle."""
-    try:
-        require_plain_tensors()
+    with compiling("a program"):
         try:
-            return _Whole(layer.train_program if differentiate else layer.infer_program, stock)
-        except (Declined, Refusal):
+            require_plain_tensors()
+            with contextlib.suppress(Declined, Refusal):
+                return _Whole(layer.train_program if differentiate else layer.infer_program, stock)
             return _Rewritten(layer, in_sot, stock)
-    except (Refusal, NotImplementedError) as reason:
-        report_once(ENTRY_POINT, "the whole program", str(reason))
-    except BridgeError:
-        raise
-    except Exception as error:
-        report_fault("a program could not be compiled", error, "Paddle runs it")
+        except Refusal as reason:
+            report_once(ENTRY_POINT, "the whole program", str(reason))
     return stock
 
 
@@ -59,6 +58,7 @@ class _Whole:
             seeds=_real(runnable.out_grad_values),
             gradients=_real(runnable.x_grad_values + runnable.param_grad_values),
             parameters=range(len(runnable.x_values), len(inputs)),
+            is_program=True,
         )
         self._function, self._stock = Function(source, ENTRY_POINT), stock
         self._stop_gradients = runnable.out_stop_gradients
@@ -66,9 +66,11 @@ class _Whole:
     def __call__(
         self, layer: Any, inputs: list[Tensor], parameters: list[Tensor], attributes: Any
     ) -> list[Tensor]:
-        if self._function.forward.faulty:
-            return self._stock(layer, inputs, parameters, attributes)
-        outputs = self._function([*inputs, *parameters])
+        try:
+            outputs = self._function([*inputs, *parameters])
+        except CallDeclined as declined:
+            with judging(declined.reason):
+                return self._stock(layer, inputs, parameters, attributes)
         if not layer.training and paddle.is_grad_enabled():  # Paddle's are leaves of the tape
             for output, stop_gradient in zip(outputs, self._stop_gradients, strict=True):
                 output.stop_gradient = stop_gradient
@@ -95,15 +97,14 @@ class _Rewritten:
             _repeat_constants(runnable, forward)
             backward = PirBlock(runnable.backward_program, with_bodies=True)
             blocks.append(_sparing_private_readers(backward))
-        self._segments = [segment for block in blocks for segment in offload(block, ENTRY_POINT)]
-        # Each of the interpreter's worker threads would start an OpenMP team of its own.
-        paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
+        self._segments = [s for block in blocks for s in offload(block, Compiler(ENTRY_POINT))]
+        hold_flags(IN_ORDER)  # for good, as backward runs later and out of our sight
         self._attributes = self._twin._prepare_attributes(in_sot)
 
     def __call__(
         self, layer: Any, inputs: list[Tensor], parameters: list[Tensor], attributes: Any
     ) -> list[Tensor]:
-        if not self._segments or any(segment.faulty for segment in self._segments):
+        if not self._segments:
             return self._stock(layer, inputs, parameters, attributes)
         return self._stock(self._twin, inputs, parameters, self._attributes)
 

@@ -19,6 +19,7 @@ from paddle.pir import Value
 from ...ir.dims import TYPICAL_SIZE
 from ...runtime.segment import Sizes
 from ..engine_op import Tensor
+from ..process_state import BUILDING
 from .guards import Guards
 from .joint import Differentiated
 from .nests import filled, hollowed
@@ -41,7 +42,6 @@ _VIEWS = {
         *("squeeze", "strided_slice", "transpose", "unbind", "unsqueeze", "view_shape"),
     )
 }
-_building = threading.RLock()  # Paddle's current program belongs to the whole process
 
 
 class Trace:
@@ -106,7 +106,7 @@ class Trace:
 @contextlib.contextmanager
 def _building_of(program: Any) -> Iterator[None]:
     with (
-        _building,
+        BUILDING,
         _without_call_stacks(),
         warnings.catch_warnings(),
         paddle.enable_grad(),

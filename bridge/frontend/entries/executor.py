@@ -5,11 +5,10 @@ Paddle runs a private clone of the user's program, and caches it. The bridge rew
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -17,15 +16,13 @@ import paddle
 from paddle.base import executor as stock
 
 from ... import flags
-from ...errors import BridgeError, report_fault
+from ..process_state import BUILDING, IN_ORDER, PLAIN_LAYOUTS, holding_flags
 
 if TYPE_CHECKING:
     from ...runtime.segment import Segment
     from ..records import Block
 
-# Paddle's own oneDNN ops would hand the engine tensors in a private layout. Running ops in order
-# on the calling thread keeps one team of OpenMP threads, where each worker would start its own.
-_WHILE_OFFLOADED = {"FLAGS_use_onednn": False, "FLAGS_enable_pir_in_executor_trace_run": True}
+_WHILE_OFFLOADED = PLAIN_LAYOUTS | IN_ORDER
 
 _compiled: ContextVar[list[Segment] | None] = ContextVar("compiled", default=None)
 _digests: weakref.WeakKeyDictionary[Any, tuple[bytes, str]] = weakref.WeakKeyDictionary()
@@ -35,19 +32,6 @@ class _RewriteFailed(Exception):
     """The clone may be half rewritten. The fault has been reported."""
 
 
-@contextlib.contextmanager
-def _paddle_flags(values: dict[str, Any]) -> Iterator[None]:
-    registry = paddle.base.framework._global_flags()
-    before = {name: registry[name] for name in values}
-    try:
-        for name, value in values.items():
-            registry[name] = value
-        yield
-    finally:
-        for name, value in before.items():
-            registry[name] = value
-
-
 class _Offloaded:
     """Stands in for Paddle's `_StandaloneExecutor`, and keeps the segments alive beside it."""
 
@@ -55,7 +39,7 @@ class _Offloaded:
         self.executor, self.segments = executor, segments
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        with _paddle_flags(_WHILE_OFFLOADED):
+        with holding_flags(_WHILE_OFFLOADED):
             return self.executor.run(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -104,24 +88,26 @@ def hook_cache(method: str, cached_method: str, is_for_us: Callable[[Any], bool]
     stock_lookup, stock_build = getattr(cache, method), getattr(cache, f"_{method}")
 
     @functools.wraps(stock_lookup)
-    def lookup(self: Any, *args: Any) -> Any:
+    def lookup(self: Any, *args: Any, **kwargs: Any) -> Any:
         settings = flags.current()
         if not settings.enabled:
-            return stock_lookup(self, *args)
-        request = cache._CachedData(*args)
+            return stock_lookup(self, *args, **kwargs)
+        request = cache._CachedData(*args, **kwargs)
         request.key, request.offload = hash((request.key, settings)), True
-        found = getattr(self, cached_method)(request)
-        faulty = isinstance(found[1], _Offloaded) and any(s.faulty for s in found[1].segments)
-        return stock_lookup(self, *args) if faulty else found
+        return getattr(self, cached_method)(request)
 
     @functools.wraps(stock_build)
     def build(self: Any, request: Any) -> Any:
+        with BUILDING:  # Paddle's own steps move the insertion point too
+            return build_for_us(self, request)
+
+    def build_for_us(self: Any, request: Any) -> Any:
         if not hasattr(request, "offload") or not _is_local(request) or not is_for_us(request):
             return stock_build(self, request)
         segments: list[Segment] = []
         token = _compiled.set(segments)
         try:
-            with _paddle_flags(_WHILE_OFFLOADED):
+            with holding_flags(_WHILE_OFFLOADED):
                 program, executor, *rest = stock_build(self, request)
             if segments:
                 return program, _Offloaded(executor, segments), *rest
@@ -157,12 +143,10 @@ def offload_clone(program: Any, read: Callable[[Any], Block]) -> None:
     """Rewrites `program`, if Paddle has made it for a request that is for us."""
     if (segments := _compiled.get()) is None:
         return
-    try:
-        from ..offload import offload  # loads the compiler, which takes a moment
+    from ..compiler import Compiler, compiling  # these load the compiler, which takes a moment
+    from ..offload import offload
 
-        segments += offload(read(program), "Executor.run")
-    except BridgeError:
-        raise
-    except Exception as error:
-        report_fault("a program could not be compiled", error, "Paddle runs it")
-        raise _RewriteFailed from error
+    with compiling("a program"):
+        segments += offload(read(program), Compiler("Executor.run"))
+        return
+    raise _RewriteFailed

@@ -12,8 +12,7 @@ from paddle import inference
 
 from ... import flags
 from ...diagnostics.report import PROGRAMS, Fallback, ProgramRecord
-from ...errors import BridgeError, report_fault
-from ..startup import users_thread_count
+from ...errors import BridgeError
 
 if TYPE_CHECKING:
     from ..serving import ServedModel
@@ -90,23 +89,26 @@ def _served_predictor(config: Any) -> Any:
     """None if Paddle is to make the Predictor."""
     if not flags.current().enabled or not isinstance(config, inference.Config):
         return None
-    from ..saved_model import BadModel  # these load the compiler, which takes a moment
+    from ..compiler import Compiler, compiling  # these load the compiler, which takes a moment
+    from ..saved_model import BadModel
     from ..serving import ENTRY_POINT, serve
 
-    try:
-        if wish := _wish_for_paddle(config):
-            raise NotImplementedError(f"its config asks for {wish}")
-        model = serve(config, _settings_for(config), _thread_count(config))
-        return model and _predictor_of(model)
-    except (BadModel, BridgeError):
-        raise
-    except NotImplementedError as error:
-        reason = f"the model is handed back: {error}"
-        if flags.current().strict:
-            raise BridgeError(reason) from error
-    except Exception as error:
-        report_fault("a model could not be compiled", error, "Paddle serves it")
-        reason = f"the bridge failed on this model: {error!r}"
+    reason, damage = "the bridge failed on this model", None
+    with compiling("a model"):
+        try:
+            if wish := _wish_for_paddle(config):
+                raise NotImplementedError(f"its config asks for {wish}")
+            compiler = Compiler(ENTRY_POINT, _settings_for(config), _thread_count(config))
+            model = serve(config, compiler)
+            return model and _predictor_of(model)
+        except BadModel as error:
+            damage = error  # the user's fault, and not ours
+        except NotImplementedError as error:
+            reason = f"the model is handed back: {error}"
+            if flags.current().strict:
+                raise BridgeError(reason) from error
+    if damage:
+        raise damage
     PROGRAMS.append(ProgramRecord(ENTRY_POINT, fallbacks=[Fallback("create_predictor", reason)]))
     return None
 
@@ -134,9 +136,6 @@ def _settings_for(config: Any) -> flags.Settings:
     return flags.current().with_options({"precision": "bf16"} if narrow else {})
 
 
-def _thread_count(config: Any) -> int:
-    from ...runtime.threads import thread_count
-
+def _thread_count(config: Any) -> int | None:
     count = config.cpu_math_library_num_threads()
-    given = max(count, 1) if count > 1 or config in _given_threads else None
-    return thread_count(flags.current().threads or given or users_thread_count())
+    return max(count, 1) if count > 1 or config in _given_threads else None

@@ -17,6 +17,7 @@ from ...runtime.segment import InputSpec, Segment
 from .. import engine_op
 from ..records import NO_INPUT, Cluster, OpRecord, Role, Variable, spec_of, variables
 from . import adapter
+from .subprogram import OldSubprogram
 
 _ROLES = {"feed": Role.SOURCE, "fetch": Role.STRUCTURE, "fetch_v2": Role.STRUCTURE}
 _CONTROL_FLOW = {"while", "conditional_block"}
@@ -53,6 +54,16 @@ def _names_read(op: Any) -> list[str]:
 
 def _names(op: Any) -> list[str]:
     return [*_names_read(op), *op.output_arg_names()]
+
+
+def _append(block: Any, op_type: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
+    op = block.append_op()
+    op.set_type(op_type)
+    for slot, names in inputs.items():
+        op.set_input(slot, names)
+    for slot, names in outputs.items():
+        op.set_output(slot, names)
+    return op
 
 
 def is_startup(program: Any) -> bool:
@@ -256,6 +267,20 @@ class OldBlock:
 
     # Rewriting
 
+    def subprogram(self, cluster: Cluster) -> OldSubprogram:
+        subprogram = OldSubprogram(
+            [None if v is NO_INPUT else self._names[v] for v in cluster.inputs],
+            *([self._names[v] for v in vs] for vs in (cluster.state, cluster.outputs)),
+        )
+        members = set(cluster.ops)
+        needed = {v for record in self.records if record in members for v in record.needs}
+        shapes_made: set[str] = set()
+        for record in self.records:
+            is_constant = record.role is Role.CONSTANT and needed.intersection(record.writes)
+            if record in members or is_constant:
+                self._append_again(subprogram.block, record.op, shapes_made)
+        return subprogram
+
     def rewrite(
         self, order: Sequence[OpRecord | Cluster], segments: Mapping[Cluster, Segment]
     ) -> None:
@@ -269,28 +294,19 @@ class OldBlock:
             elif isinstance(item, _Record) and (
                 item.role is not Role.CONSTANT or read_by_paddle.intersection(item.writes)
             ):
-                self._append_again(item.op, shapes_made)
+                self._append_again(self._block, item.op, shapes_made)
         self._block._remove_op(0, old_count)
         self._program.block(self._block.id).ops.clear()
         self._program._sync_with_cpp()
 
-    def _append(self, op_type: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
-        op = self._block.append_op()
-        op.set_type(op_type)
-        for slot, names in inputs.items():
-            op.set_input(slot, names)
-        for slot, names in outputs.items():
-            op.set_output(slot, names)
-        return op
-
-    def _append_again(self, original: Any, shapes_made: set[str]) -> None:
+    def _append_again(self, block: Any, original: Any, shapes_made: set[str]) -> None:
         """The engine makes no XShape, so Paddle must make any that its own ops read."""
         for name in (self._shape_sources.keys() & original.input_arg_names()) - shapes_made:
             x = self._names[self._shape_sources[name]]
             outputs = {"Out": [self._new_name(like=x)], "XShape": [name]}
-            self._append("reshape2", {"X": [x]}, outputs)._set_attr("shape", [-1])
+            _append(block, "reshape2", {"X": [x]}, outputs)._set_attr("shape", [-1])
         shapes_made.update(original.input_arg_names(), original.output_arg_names())
-        op = self._block.append_op()
+        op = block.append_op()
         op.copy_from(original)
         for flag in filter(op.has_attr, adapter.ONEDNN_FLAGS):
             op._set_attr(flag, False)  # such a kernel would hand the engine a private layout
@@ -298,7 +314,7 @@ class OldBlock:
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
         if NO_INPUT in cluster.inputs:
             self._names[NO_INPUT] = self._new_name()
-            empty = self._append("fill_constant", {}, {"Out": [self._names[NO_INPUT]]})
+            empty = _append(self._block, "fill_constant", {}, {"Out": [self._names[NO_INPUT]]})
             empty._set_int64s_attr("shape", [0])
         inputs = {"X@VECTOR": [self._names[v] for v in cluster.inputs]}
         outputs = {f"Out{i}": [self._names[v]] for i, v in enumerate(cluster.outputs)}
@@ -306,7 +322,8 @@ class OldBlock:
             inputs["State@VECTOR@OPTIONAL"] = outputs["StateOut@VECTOR@OPTIONAL"] = state
         specs = [v.spec for v in cluster.outputs if isinstance(v.spec, InputSpec)]
         name = engine_op.op_type(len(specs), bool(state))
-        op, attributes = self._append(name, inputs, outputs), engine_op.attributes(segment, specs)
+        op = _append(self._block, name, inputs, outputs)
+        attributes = engine_op.attributes(segment, specs)
         op._set_bool_attr(_SETS_ITS_OWN_SHAPES, True)
         op._set_int32_attr("segment", attributes.segment)
         op._set_int64s_attr("shapes", attributes.shapes)

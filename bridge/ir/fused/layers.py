@@ -24,7 +24,7 @@ def conv_layer(
     groups: int,
     activation: str = "",
     gain: float = 1.0,
-    shift: float = 0.0,
+    shift: float | None = None,
 ) -> Value:
     product = conv(x, weight, bias, sliding=sliding, groups=groups)
     return _finish(product, residual, activation, gain, shift)
@@ -39,7 +39,7 @@ def linear_layer(
     *,
     activation: str = "",
     gain: float = 1.0,
-    shift: float = 0.0,
+    shift: float | None = None,
 ) -> Value:
     return _finish(linear(x, weight, bias), residual, activation, gain, shift)
 
@@ -58,6 +58,9 @@ def attention(
     return bfloat16.narrowed(out) if values.dtype is bfloat16.BITS else out
 
 
-def _finish(x: Value, residual: Value | None, activation: str, gain: float, shift: float) -> Value:
+def _finish(
+    x: Value, residual: Value | None, activation: str, gain: float, shift: float | None
+) -> Value:
     x = ACTIVATIONS[activation](x if residual is None else x + residual)
-    return x if (gain, shift) == (1, 0) else x * gain + shift
+    x = x if gain == 1 else x * gain
+    return x if shift is None else x + shift

@@ -13,8 +13,9 @@ from ..graph import Value
 # scripts that take its logarithm rely on that.
 FLOOR = -64.0
 # A logit below this is a mask and not a score. It keeps the floor even in logarithms, where it
-# would otherwise outweigh the tiny probability that an entropy multiplies it by.
-MASK = -1e20
+# would otherwise outweigh the tiny weight that an entropy or a smoothed label gives it. The mildest
+# usual mask is -1e4, which a temperature may have divided.
+MASK = -2048.0
 
 
 @fused_op

@@ -1,0 +1,114 @@
+"""Copies some ops of a PIR block into a program of their own, and runs that with Paddle."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle import pir
+from paddle.base import core
+from paddle.base.framework import _dygraph_guard
+
+from ..ir.evaluate import Array
+from ..ir.weights import Weight
+from .process_state import BUILDING, IN_ORDER, PLAIN_LAYOUTS, holding_flags
+from .saved_model import deserialized, serialized
+from .subprogram import Subprogram, loaded, store
+
+if TYPE_CHECKING:
+    from .pir import PirBlock
+    from .records import Cluster, Variable
+
+_AS_PIR = {"FLAGS_enable_pir_in_executor": True}  # a Predictor has PIR even in an old-IR process
+
+
+class PirSubprogram(Subprogram):
+    """Most are never run, so all but copying the ops waits for the first call."""
+
+    def __init__(self, block: PirBlock, cluster: Cluster, wanted: Sequence[Variable]) -> None:
+        """It gives the `wanted` variables, each as it is right after the op that writes it."""
+        super().__init__(len(cluster.inputs), len(cluster.outputs))
+        copy = _Copy(block, cluster)
+        places = {op.id(): i for i, op in enumerate(copy.program.global_block().ops)}
+        self._program: Any = copy.program  # or its serial form
+        self._feeds = copy.feeds
+        self._fetches = [(places[op.id()], result) for op, result in map(copy.makers.get, wanted)]
+        self._executor: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_program": serialized(self._program)}
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        feed = {
+            name: arrays[source] if isinstance(source, int) else source.array
+            for name, source in self._feeds.items()
+        }
+        with holding_flags(_AS_PIR | PLAIN_LAYOUTS | IN_ORDER):
+            if self._executor is None:
+                self._prepare()
+            with self._lock:
+                store(self._scope, feed)
+                tensors = self._executor.run(list(feed), False)._move_to_list()
+                return list(map(loaded, tensors[: len(self._fetches)]))
+
+    def _prepare(self) -> None:
+        with BUILDING:
+            if self._executor is not None:
+                return
+            stored = isinstance(self._program, bytes)
+            program = deserialized(self._program) if stored else self._program.clone()
+            ops = program.global_block().ops
+            with _dygraph_guard(None), pir.core.program_guard(program):
+                for column, (op, result) in enumerate(self._fetches):
+                    pir.set_insertion_point_after(ops[op])
+                    fetch = paddle._pir_ops.fetch(ops[op].result(result), f"out{column}", column)
+                    fetch.persistable = True
+            place = core.Place()
+            place.set_place(paddle.CPUPlace())
+            self._scope, self._lock = core.Scope(), threading.Lock()  # for one call at a time
+            for name in self._feeds:
+                self._scope.var(name).get_tensor()
+            plan = core.Plan([core.Job("default")], {"default": program})
+            self._executor = core.StandaloneExecutor(place, plan, self._scope)
+
+
+class _Copy:
+    """A new program with a cluster's ops, and the constants and lists that they read."""
+
+    def __init__(self, block: PirBlock, cluster: Cluster) -> None:
+        self.program = pir.Program()
+        self.feeds: dict[str, int | Weight] = {}  # by name: an input's position, or a weight
+        self.makers: dict[Variable, tuple[Any, int]] = {}  # the op, and which of its results
+        self._block, self._mapping = block, pir.IrMapping()
+        self._positions = {v.storage: i for i, v in enumerate(cluster.inputs + cluster.state)}
+        self._latest: dict[Variable, Any] = {}  # the newest value of each storage
+        with pir.core.program_guard(self.program):
+            for record in cluster.ops:
+                for op in block.ops_of(record):
+                    self._clone(op)
+
+    def _clone(self, op: Any) -> None:
+        for value in op.operands_source():
+            if value.initialized() and op.name() != "builtin.split":
+                self._provide(value)
+        new = op.clone(self._mapping, pir.CloneOptions(False, True, True))
+        for i, old in enumerate(op.results()):
+            if old.initialized() and (variable := self._block.variable(old)):
+                self._latest[variable.storage], self.makers[variable] = new.result(i), (new, i)
+
+    def _provide(self, value: Any) -> None:
+        """Makes the next op read the newest contents, so that Paddle keeps it in its place."""
+        variable = self._block.variable(value)
+        if variable is None:  # a list of tensors
+            return self._clone(value.get_defining_op())
+        storage = variable.storage
+        if storage not in self._latest:
+            source = self._positions.get(storage, self._block.weights.get(storage))
+            if source is None:  # a constant
+                return self._clone(value.get_defining_op())
+            self.feeds[name := f"in{len(self.feeds)}"] = source
+            self._latest[storage] = self.program.global_block().add_kwarg(name, value.type())
+        self._mapping.add(value, self._latest[storage])
+        return None

@@ -1,0 +1,111 @@
+"""Times single ops with and without the bridge, and lists those that it makes slower.
+
+    python scripts/benchmark/sweep.py [PATTERN] [--open] [--all]
+
+Both sides run in this process, in turns and with the same threads. See docs/benchmarks.md.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+from processes import THREADS
+
+os.environ.setdefault("OMP_NUM_THREADS", str(THREADS))
+os.environ.setdefault("GLOG_minloglevel", "2")
+
+import paddle
+from sweep_cases import CASES, Case
+
+import paddle_bridge
+
+SHORTEST_MS, SLOWEST_RATIO = 1.0, 1.1
+TURNS, TURNS_IF_SLOWER = 3, 15
+
+
+def step_of(case: Case, open_first_size: bool) -> Callable[[], object]:
+    """Feeds and fetches tensors, so that NumPy's copies do not hide a difference."""
+    program, feed, inputs = paddle.static.Program(), {}, []
+    arrays = case.arrays()
+    with paddle.static.program_guard(program):
+        for i, array in enumerate(arrays):
+            is_open = open_first_size and len(array) == len(arrays[0]) > 1
+            shape = [-1, *array.shape[1:]] if is_open else array.shape
+            inputs.append(paddle.static.data(f"x{i}", shape, array.dtype.name))
+            inputs[-1].stop_gradient = not case.backward or array.dtype.kind != "f"
+            feed[f"x{i}"] = paddle.base.core.DenseTensor()
+            feed[f"x{i}"].set(array, paddle.CPUPlace())
+        results = paddle.utils.flatten(case.function(*inputs))
+        if case.backward:  # each result is its own gradient, which no pass can fold away
+            wanted = [x for x in inputs if not x.stop_gradient]
+            results = paddle.static.gradients(results, wanted, results)
+    executor, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
+    fetches = [result for result in results if result is not None]
+    return lambda: executor.run(program, feed, fetches, scope=scope, return_numpy=False)
+
+
+def best_ms(step: Callable[[], object]) -> float:
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1e3 * min(times)
+
+
+def is_slower(stock: float, ours: float) -> bool:
+    return stock > SHORTEST_MS and ours > SLOWEST_RATIO * stock
+
+
+def measure(case: Case, open_first_size: bool) -> tuple[float, float] | None:
+    """Returns stock Paddle's time and the bridge's, or None if Paddle cannot run the case."""
+    try:
+        stock, ours = step_of(case, open_first_size), step_of(case, open_first_size)
+        stock()
+    except Exception:
+        return None
+    turns: list[tuple[float, float]] = []
+    for turn in range(1, TURNS_IF_SLOWER + 1):
+        with paddle_bridge.enable():
+            bridged = best_ms(ours)
+        turns.append((best_ms(stock), bridged))
+        typical = tuple(map(statistics.median, zip(*turns, strict=True)))
+        if turn >= TURNS and (not is_slower(*typical) or typical[1] > 2 * typical[0]):
+            break
+    return typical[0], typical[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
+    parser.add_argument("--open", action="store_true", help="leave the first size open")
+    parser.add_argument("--all", action="store_true", help="print every case")
+    args = parser.parse_args()
+    paddle.enable_static()
+    speedups, slower, skipped = [], 0, 0
+    for case in (case for case in CASES if re.search(args.pattern, case.name)):
+        runs = paddle_bridge.report()["engine_runs"]
+        if (times := measure(case, args.open)) is None:
+            skipped += 1
+            continue
+        stock, ours = times
+        speedups += [stock / ours] * (stock > SHORTEST_MS)
+        slower += is_slower(stock, ours)
+        if args.all or is_slower(stock, ours):
+            where = "" if paddle_bridge.report()["engine_runs"] > runs else "  (left to Paddle)"
+            row = f"{stock:8.2f} ms {ours:8.2f} ms {stock / ours:6.2f}x  {case.name}{where}"
+            print(row, flush=True)
+    print(
+        f"{len(speedups)} cases take stock Paddle over {SHORTEST_MS:g} ms. The lowest speed-up is "
+        f"{min(speedups):.2f}x, the median {statistics.median(speedups):.2f}x, and {slower} are "
+        f"over {SLOWEST_RATIO - 1:.0%} slower. Stock Paddle cannot run {skipped} more."
+    )
+    sys.exit(slower > 0)
+
+
+if __name__ == "__main__":
+    main()
