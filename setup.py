@@ -74,8 +74,9 @@ def extension(name: str, folders: list[str], libraries: list[str]) -> Pybind11Ex
     )
 
 
+CPU_LIBRARIES = ["libiomp5.so", "libdnnl.so.3", "libmvec.so.1"]  # generated loops call the last
 # OpenMP calls must reach libiomp5, as oneDNN's do, so -fopenmp is kept from the linker.
-cpu = extension("_cpu", ["core", "cpu", "onednn", "python"], ["libiomp5.so", "libdnnl.so.3"])
+cpu = extension("_cpu", ["core", "cpu", "onednn", "python"], CPU_LIBRARIES)
 cpu.extra_compile_args += ["-fopenmp"]
 engine_op = extension("_engine_op", ["paddle"], ["libpaddle.so", "libphi_core.so", "libcommon.so"])
 engine_op.define_macros += [("PADDLE_WITH_CUSTOM_KERNEL", None), ("PADDLE_NO_PYTHON", None)]

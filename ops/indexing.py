@@ -32,16 +32,7 @@ def put(base: Value, positions: Value, values: Value, axis: int, *, accumulate: 
     if accumulate and base.dtype is DType.bool:  # adding booleans is a logical or
         base, values = base.astype(DType.int64), values.astype(DType.int64)
         return put(base, positions, values, axis, accumulate=True) > 0
-    target = ir.move_axis(base, axis, 0)
-    width = dims.product(target.shape[1:])
-    values = values.reshape(ir.replaced(base.shape, axis, positions.size))
-    result = ir.scatter_rows(
-        target.reshape((target.shape[0], width)),
-        positions.reshape([positions.size]),
-        ir.move_axis(values, axis, 0).reshape((positions.size, width)),
-        accumulate=accumulate,
-    )
-    return ir.move_axis(result.reshape(target.shape), 0, axis)
+    return ir.primitives.scatter_along(base, positions, values, axis, accumulate=accumulate)
 
 
 def _put_along(base: Value, positions: Value, values: Value, axis: int, accumulate: bool) -> Value:
@@ -210,7 +201,12 @@ def take_along_axis(arr: Value, indices: Value, *, axis: int) -> Value:
     axis = arr.axis(axis)
     ir.expect(indices.rank == arr.rank, f"cannot index {arr.type} by {indices.type}")
     for a in set(range(arr.rank)) - {axis}:
-        ir.assume_nonnegative(arr.shape[a] - indices.shape[a], f"{indices.type} exceeds {arr.type}")
+        if isinstance(spare := arr.shape[a] - indices.shape[a], int) and spare < 0:
+            # As a check this is final, where a refusal would let Paddle read past the end.
+            size = ir.full((), indices.shape[a], DType.int64)
+            ir.check(size > 0, size, f"axis {a} of the indices must not exceed {arr.shape[a]}")
+            return ir.full(indices.shape, 0, arr.dtype)
+        ir.assume_nonnegative(spare, "")
         arr = ir.slice_axis(arr, a, 0, indices.shape[a])
     return ir.gather(arr, checked(indices, arr.shape[axis]), axis)
 

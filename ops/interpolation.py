@@ -38,11 +38,16 @@ class _Resizing(NamedTuple):
 
     @property
     def sides(self) -> list[int]:
-        """Those that may change."""
+        """Those that may change, in the order in which they are resized.
+
+        Along the last side, pixels are read one by one, so its turn comes when the image is small.
+        """
         if self.old == self.new:
             return []
         sides = enumerate(zip(self.old, self.new, self.scales, strict=True))
-        return [side for side, (old, new, scale) in sides if old != new or scale not in (0, 1)]
+        changing = [side for side, (old, new, scale) in sides if old != new or scale not in (0, 1)]
+        shrinks = dims.estimate(dims.product(self.new) - dims.product(self.old)) < 0
+        return changing if shrinks else changing[::-1]
 
     def repeats(self, side: int) -> int | None:
         """How often each pixel appears in turn, if that is all that happens to this side."""
@@ -130,7 +135,7 @@ def interpolate(
     for size in (*old, *new):
         ir.assume_nonnegative(size - 1, f"cannot resize {list(old)} to {list(new)}")
     resizing = _Resizing(old, new, scales, _METHODS[interp_method], align_corners, align_mode)
-    for side in reversed(resizing.sides):
+    for side in resizing.sides:
         axis = side + 2
         if times := resizing.repeats(side):
             i = dims.indices(shape := ir.replaced(x.shape, axis, new[side]))
@@ -158,7 +163,7 @@ def interpolate_grad(
     old, new = x.shape[2:], dy.shape[2:]
     scales = _scales(len(old), scale, scale_tensor, overruled=size_tensor)
     resizing = _Resizing(old, new, scales, _METHODS[interp_method], align_corners, align_mode)
-    for side in resizing.sides:
+    for side in reversed(resizing.sides):
         axis = side + 2
         if times := resizing.repeats(side):
             dy = dy.reshape((*dy.shape[:axis], old[side], times, *dy.shape[axis + 1 :])).sum(

@@ -20,7 +20,7 @@ from ..passes.decompose import decompose
 from ..passes.denormals import Flush
 from ..passes.epilogues import EPILOGUES
 from ..passes.layers import LAYERS, MATCHED_OPS
-from ..passes.pooling import keep_winners
+from ..passes.pooling import simplify_pooling
 from ..passes.precision import narrow_attention, narrow_products
 from ..passes.simplify import simplify
 from .builtin import BUILTIN
@@ -33,7 +33,7 @@ from .schedule import schedule
 # Passes that only make a graph faster or more exact, by the names under which they can be skipped.
 OPTIONAL_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "hand_written_loss": fuse_cross_entropy,
-    "pooling": keep_winners,
+    "pooling": simplify_pooling,
     "simplify": simplify,
     "constants": fold_constants,
     "layers": LAYERS,

@@ -7,16 +7,18 @@ from ..codegen.llvm.nest import render
 from ..codegen.memory import Strided
 from ..errors import warn_once
 from .backend import Backend
+from .blas import BLAS
 from .depthwise import DEPTHWISE
 from .library import Call, Library
 from .onednn import ONEDNN
+from .scan import SCAN
 from .strips import STRIPS
 from .tiles import TILES
 from .winograd import WINOGRAD
 
 
 class CpuBackend(Backend):
-    library = Library(DEPTHWISE, WINOGRAD, STRIPS, TILES, ONEDNN)
+    library = Library(DEPTHWISE, WINOGRAD, STRIPS, TILES, ONEDNN, BLAS, SCAN)
 
     def __init__(self, threads: int, target: Target | None = None, precision: str = "fp32") -> None:
         self.native = native.load_executor()

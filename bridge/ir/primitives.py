@@ -124,14 +124,30 @@ def scatter_rows(base: Value, rows: Value, updates: Value, *, accumulate: bool) 
     )
 
 
+def scatter_along(
+    base: Value, positions: Value, updates: Value, axis: int, *, accumulate: bool
+) -> Value:
+    """Like `scatter_rows`, along any axis. Only along the first may a position be out of range."""
+    outer, inner = dims.product(base.shape[:axis]), dims.product(base.shape[axis + 1 :])
+    length, count = base.shape[axis], positions.size
+    rows = positions.reshape((1, count)).astype(DType.int64)
+    if axis:
+        rows = rows + sources.iota((outer, count), 0) * length
+    table, updates = (x.reshape((outer * n, inner)) for x, n in ((base, length), (updates, count)))
+    result = scatter_rows(table, rows.reshape([rows.size]), updates, accumulate=accumulate)
+    return result.reshape(base.shape)
+
+
 def argsort(x: Value, count: Dim, *, descending: bool, method: str = "stable") -> Value:
     return ARGSORT(x, count=count, descending=descending, method=method)
 
 
 def first_position(found: Value, axis: int) -> Value:
     """Where along `axis` the first true element is, or its length if none is. Keeps the axis."""
-    position = sources.iota(found.shape, axis)
-    return elementwise.where(found, position, found.shape[axis]).min(axis, keepdims=True)
+    length, position = found.shape[axis], sources.iota(found.shape, axis)
+    if isinstance(length, int) and length <= DType.int32.highest:
+        position = position.astype(DType.int32)  # twice as many fit in a vector
+    return elementwise.where(found, position, length).min(axis, keepdims=True).astype(DType.int64)
 
 
 def check(invalid: Value, culprits: Value, requirement: str) -> None:

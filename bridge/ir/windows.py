@@ -30,6 +30,14 @@ class Sliding(NamedTuple):
             counts.append(room // stride + 1)
         return tuple(counts)
 
+    def has_window_in_padding(self, window: Shape) -> bool:
+        """Whether the padding on some side is certain to hold a whole window."""
+        return any(
+            dims.is_nonnegative(padding - (size - 1) * dilation - 1)
+            for side in (self.pad_before, self.pad_after)
+            for padding, size, dilation in zip(side, window, self.dilations, strict=True)
+        )
+
     def smallest_image(self, positions: Shape, window: Shape) -> Shape:
         """The inverse of `positions`, which up to `stride - 1` more pixels do not change."""
         expect(len(positions) == len(window) == len(self.strides), "the window has the wrong rank")

@@ -1,14 +1,17 @@
-"""Lets the input of a max pool die in the forward pass. It is often a network's largest tensor."""
+"""Makes pooling cheaper: large windows are taken an axis at a time, and inputs die early."""
 
+import functools
 from collections import Counter
 from collections.abc import Hashable
+from typing import Any
 
 from .. import ir
-from ..ir import Graph, Node, Value, fused
-from ..ir.fused.pooling import to_winners, winners_of
+from ..ir import Graph, Node, Shape, Sliding, Value, fused
+from ..ir.fused.pooling import one_axis_at_a_time, to_winners, winners_of
 from .pattern import P, Rules
 from .rewrite import Replacement, rewrite
 
+_POOLS = (fused.max_pool, fused.max_pool_grad, fused.avg_pool, fused.avg_pool_grad)
 _RULES = Rules()
 _POOL_GRAD = P.max_pool_grad(P.x, P.maxima, P.dy).single_use().named("dx")
 
@@ -19,8 +22,58 @@ def take_relu_gradient_first(x: Value, maxima: Value, dy: Value, dx: Value) -> V
     return fused.max_pool_grad(x, maxima, ir.where(maxima > 0, dy, 0), **dx.node.attrs)
 
 
-def keep_winners(graph: Graph) -> Graph:
-    """The gradient needs only a byte for each window, which is found along with the maximum."""
+def simplify_pooling(graph: Graph) -> Graph:
+    if any(node.op in _POOLS and _steps(node) for node in graph.nodes):
+        graph = _separate_axes(graph)
+    return _keep_winners(graph)
+
+
+def _steps(pool: Node) -> list[dict[str, Any]]:
+    """Returns the attributes of a pool for each axis, if that is cheaper."""
+    steps = []
+    for window, sliding in one_axis_at_a_time(pool.attrs["window"], pool.attrs["sliding"]):
+        steps.append({"window": window, "sliding": sliding})
+        if counted := pool.attrs.get("counted_padding"):
+            axis, rank = len(window) - len(steps), len(window)
+            own = (n if a % rank == axis else 0 for a, n in enumerate(counted))
+            steps[-1]["counted_padding"] = tuple(own)
+    return steps
+
+
+def _separate_axes(graph: Graph) -> Graph:
+    """A 13x13 window then costs 26 operations and not 169."""
+
+    @functools.cache  # a gradient finds the steps that its forward op made
+    def max_pool(x: Value, window: Shape, sliding: Sliding) -> Value:
+        return fused.max_pool(x, window=window, sliding=sliding)
+
+    def visit(node: Node, _: Counter[Value]) -> Replacement | None:
+        if node.op not in _POOLS or not (steps := _steps(node)):
+            return None
+        value = node.operands[-1]
+        if node.op is fused.max_pool_grad:
+            stages = [node.operands[0]]
+            for step in steps:
+                stages.append(max_pool(stages[-1], **step))
+            for i, step in reversed(list(enumerate(steps))):
+                value = fused.max_pool_grad(stages[i], stages[i + 1], value, **step)
+        elif node.op is fused.avg_pool_grad:
+            for axis, step in enumerate(reversed(steps)):
+                image = ir.replaced(value.shape[2:], axis, node.attrs["image"][axis])
+                value = fused.avg_pool_grad(value, image=image, **step)
+        else:
+            for step in steps:
+                value = (max_pool if node.op is fused.max_pool else fused.avg_pool)(value, **step)
+        return {"out": ir.with_shape(value, node.out.shape)}
+
+    return rewrite(graph, visit)
+
+
+def _keep_winners(graph: Graph) -> Graph:
+    """The gradient needs only a byte for each window, which is found along with the maximum.
+
+    The pool's input, which is often a network's largest tensor, then dies in the forward pass.
+    """
     if not any(node.op is fused.max_pool_grad for node in graph.nodes):
         return graph
     winners: dict[Hashable, Value] = {}

@@ -5,12 +5,28 @@
 #include "cpu/epilogue.h"
 #include "cpu/panels.h"
 #include "cpu/parallel.h"
+#include "cpu/stack.h"
 
 namespace bridge::tiles {
 namespace {
 
 bool is_contiguous(const Layout& matrix, int axis) {
   return matrix.strides[axis] == 1 || matrix.shape[axis] == 1;
+}
+
+// Adds some `terms` of the product to the tile at `row` and `column`. `b` lies by rows.
+template <int kLanes, int kHeight, int kWidth>
+BRIDGE_INLINE inline void add_rows(Tile<kLanes, kHeight, kWidth>& tile, const Matrix a, const Matrix b,
+                                   int64_t row, int64_t column, const Range terms) {
+  const auto add = [&](int64_t in_last) BRIDGE_INLINE {
+    for (int64_t k = terms.first; k < terms.first + terms.count; ++k) {
+      __builtin_prefetch(b.at(k, 0) + column + kColumns, 0, 2);  // for a later tile
+      tile.add_outer([&](int i) BRIDGE_INLINE { return *a.at(row + i, k); },
+                     [&](int j) BRIDGE_INLINE { return b.at(k, 0) + column + j * kLanes; }, in_last);
+    }
+  };
+  const int64_t rest = b.columns - column - (kWidth - 1) * kLanes;
+  rest >= kLanes ? add(kLanes) : add(rest);
 }
 
 // A task has a block of the result's rows, and a part of its columns.
@@ -90,7 +106,7 @@ class InBands : public Product {
         float* next = reinterpret_cast<float*>(scratch) + task.thread * thread_floats();
         for_each_tile<lanes>(task.rows.count, task.columns.count,
                              [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
-                               add_band(tile, task, row, column, first, end);
+                               add_rows(tile, task.a, task.b, row, column, {first, end - first});
                                if (first > 0) add_kept(tile, next);
                                if (end == terms_) finish(tile, operands, task, row, column);
                                if (end < terms_) keep(tile, next);
@@ -105,20 +121,6 @@ class InBands : public Product {
   static constexpr int64_t kBand = 32;  // the hardware fetches ahead in this many pages at once
 
   int64_t thread_floats() const { return blocks_.longest() * parts_.longest(); }
-
-  template <int kLanes, int kHeight, int kWidth>
-  BRIDGE_INLINE static void add_band(Tile<kLanes, kHeight, kWidth>& tile, const Task& task,
-                                     int64_t row, int64_t column, int64_t first, int64_t end) {
-    const auto add = [&, a = task.a, b = task.b](int64_t in_last) BRIDGE_INLINE {
-      for (int64_t k = first; k < end; ++k) {
-        tile.add_outer([&](int i) BRIDGE_INLINE { return *a.at(row + i, k); },
-                       [&](int j) BRIDGE_INLINE { return b.at(k, 0) + column + j * kLanes; },
-                       in_last);
-      }
-    };
-    const int64_t rest = task.columns.count - column - (kWidth - 1) * kLanes;
-    rest >= kLanes ? add(kLanes) : add(rest);
-  }
 
   template <int kLanes, int kHeight, int kWidth>
   BRIDGE_INLINE static void keep(Tile<kLanes, kHeight, kWidth>& tile, float* kept) {
@@ -228,12 +230,69 @@ class InPanels : public Product {
   int64_t thread_floats() const { return terms_ * parts_.longest(); }
 };
 
+// Many small products, for each of which oneDNN would spend longer on the call than on the sums.
+class InStacks : public Kernel {
+ public:
+  static bool suits(const KernelSpec& spec) {
+    const Layout a = spec.operand("a"), out = spec.operand("out");
+    const Stack results(out, out.shape);
+    const int64_t products = results.rows * results.columns * a.shape.back();
+    return results.count >= omp_get_max_threads() && is_contiguous(out, out.shape.size() - 1) &&
+           products <= (native_lanes() == 16 ? 1 << 13 : 1 << 16) &&
+           !spec.optional_operand("bias") && spec.setting<std::string>("activation").empty();
+  }
+
+  explicit InStacks(const KernelSpec& spec)
+      : a_(spec.operand("a"), spec.operand("out").shape),
+        b_(spec.operand("b"), spec.operand("out").shape),
+        out_(spec.operand("out"), spec.operand("out").shape),
+        thread_floats_(b_.rows * round_up(b_.columns, kPanel)) {}
+
+  std::string implementation() const override { return "stacks"; }
+  size_t scratch_bytes() const override { return threads_ * thread_floats_ * sizeof(float); }
+
+  void run(void* const* operands, std::byte* scratch) override {
+    const auto matrix = [&](const Stack& stack, int64_t n) BRIDGE_INLINE {
+      return Matrix{static_cast<float*>(operands[stack.slot]) + stack.offset(n), stack.rows,
+                    stack.columns, stack.down, stack.across};
+    };
+    parallel_for(out_.count, out_.count * a_.rows * thread_floats_, [&](int64_t begin, int64_t end) {
+      float* const panels = reinterpret_cast<float*>(scratch) + omp_get_thread_num() * thread_floats_;
+      vectorised([&](auto lanes) BRIDGE_INLINE {
+        for (int64_t n = begin; n < end; ++n) {
+          const Matrix a = matrix(a_, n), b = matrix(b_, n), out = matrix(out_, n);
+          const bool is_packed = b.across != 1 || a.rows > kRows;  // else it is read only once
+          if (is_packed) pack<lanes>(b, panels);
+          for_each_tile<lanes>(
+              a.rows, out.columns, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+                if (is_packed) {
+                  tile.add_products([&](int i, int64_t k) BRIDGE_INLINE { return *a.at(row + i, k); },
+                                  {panels, a.columns * kPanel, column}, a.columns);
+                } else {
+                  add_rows(tile, a, b, row, column, {0, a.columns});
+                }
+                tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
+                  tile.store(out.at(row + i, 0) + column + j, y, out.columns - column - j);
+                });
+              });
+        }
+      });
+    });
+  }
+
+ private:
+  const int threads_ = omp_get_max_threads();
+  const Stack a_, b_, out_;
+  const int64_t thread_floats_;
+};
+
 }  // namespace
 
 std::unique_ptr<Kernel> own_product(const KernelSpec& spec) {
   const Layout a = spec.operand("a"), b = spec.operand("b"), out = spec.operand("out");
-  if (out.shape.size() != 2 || b.constant) return nullptr;  // a constant is packed only once
   if (a.dtype != DType::kFloat32 || b.dtype != DType::kFloat32) return nullptr;
+  if (out.shape.size() > 2) return InStacks::suits(spec) ? std::make_unique<InStacks>(spec) : nullptr;
+  if (b.constant) return nullptr;  // oneDNN packs it only once
   const auto bias = spec.optional_operand("bias");
   const bool has_gaps = out.shape[0] > 1 && out.strides[0] != out.shape[1];
   if (has_gaps || !is_contiguous(out, 1) || (bias && !is_contiguous(*bias, 0))) return nullptr;

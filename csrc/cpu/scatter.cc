@@ -8,22 +8,34 @@
 namespace bridge {
 namespace {
 
-template <typename T>
-void add_row(std::byte* to, const std::byte* from, size_t bytes) {
-  T* sums = reinterpret_cast<T*>(to);
-  const T* terms = reinterpret_cast<const T*>(from);
-  for (size_t i = 0; i < bytes / sizeof(T); ++i) sums[i] += terms[i];
+// Applies the updates, of `count` rows with `width` elements, that fall in rows [begin, end).
+template <typename T, bool kAccumulate>
+void update_rows(void* out, const void* updates, const int64_t* rows, int64_t count, int64_t width,
+                 int64_t begin, int64_t end) {
+  const auto update = [&](auto width) {
+    for (int64_t i = 0; i < count; ++i) {
+      if (rows[i] < begin || rows[i] >= end) continue;
+      T* __restrict const to = static_cast<T*>(out) + rows[i] * width;
+      const T* __restrict const from = static_cast<const T*>(updates) + i * width;
+      for (int64_t j = 0; j < width; ++j) to[j] = kAccumulate ? to[j] + from[j] : from[j];
+    }
+  };
+  width == 1 ? update(std::integral_constant<int64_t, 1>()) : update(width);
 }
 
-void set_row(std::byte* to, const std::byte* from, size_t bytes) { std::memcpy(to, from, bytes); }
-
-using CombineRow = decltype(&set_row);
+using UpdateRows = decltype(&update_rows<float, true>);
 
 // Unsigned arithmetic gives the same bits as signed, and may wrap.
-const std::map<DType, CombineRow> kAddRow = {
-    {DType::kInt8, add_row<uint8_t>},   {DType::kUInt8, add_row<uint8_t>},
-    {DType::kInt32, add_row<uint32_t>}, {DType::kInt64, add_row<uint64_t>},
-    {DType::kFloat32, add_row<float>},  {DType::kFloat64, add_row<double>}};
+template <bool kAccumulate>
+UpdateRows for_type(DType dtype) {
+  if (dtype == DType::kFloat32) return update_rows<float, kAccumulate>;
+  if (dtype == DType::kFloat64) return update_rows<double, kAccumulate>;
+  const std::map<size_t, UpdateRows> by_size = {{1, update_rows<uint8_t, kAccumulate>},
+                                                {2, update_rows<uint16_t, kAccumulate>},
+                                                {4, update_rows<uint32_t, kAccumulate>},
+                                                {8, update_rows<uint64_t, kAccumulate>}};
+  return by_size.at(size_of(dtype));
+}
 
 class ScatterRows : public Kernel {
  public:
@@ -32,7 +44,7 @@ class ScatterRows : public Kernel {
         rows_(spec.operand("rows")),
         updates_(spec.operand("updates")),
         out_(spec.operand("out")),
-        combine_(spec.setting<int64_t>("accumulate") ? kAddRow.at(out_.dtype) : set_row) {}
+        update_(spec.setting<int64_t>("accumulate") ? for_type<true>(out_.dtype) : for_type<false>(out_.dtype)) {}
 
   // Each thread owns a range of the output's rows, so the order of additions never varies.
   void run(void* const* operands, std::byte*) override {
@@ -48,10 +60,7 @@ class ScatterRows : public Kernel {
       } else {
         std::memset(out + offset, 0, bytes);
       }
-      for (int64_t i = 0; i < rows_.shape[0]; ++i) {
-        if (rows[i] < begin || rows[i] >= end) continue;
-        combine_(out + rows[i] * row_bytes, updates + i * row_bytes, row_bytes);
-      }
+      update_(out, updates, rows, rows_.shape[0], out_.shape[1], begin, end);
     });
   }
 
@@ -60,7 +69,7 @@ class ScatterRows : public Kernel {
   const Layout rows_;
   const Layout updates_;
   const Layout out_;
-  const CombineRow combine_;
+  const UpdateRows update_;
 };
 
 const Registered<ScatterRows> scatter_rows("scatter_rows");

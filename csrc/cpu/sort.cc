@@ -1,6 +1,5 @@
 // The positions of each row's first elements in sorted order.
 #include <algorithm>
-#include <numeric>
 
 #include "core/kernel.h"
 #include "cpu/parallel.h"
@@ -15,21 +14,37 @@ const std::map<std::string, Method> kMethods = {{"stable", Method::kStable},
                                                 {"top", Method::kTop},
                                                 {"select", Method::kSelect}};
 
+// Values are sorted along with their positions, which spares a random access for each comparison.
+template <typename T>
+struct Entry {
+  T value;
+  int64_t position;
+};
+
+template <typename Entries, typename Precedes>
+void order(Entries first, Entries end, int64_t count, Method method, const Precedes& precedes) {
+  if (method == Method::kStable) return std::stable_sort(first, end, precedes);
+  if (method == Method::kSort) return std::sort(first, end, precedes);
+  if (64 * count < end - first) return std::partial_sort(first, first + count, end, precedes);
+  std::nth_element(first, first + count - 1, end, precedes);
+  if (method == Method::kTop) std::sort(first, first + count - 1, precedes);
+}
+
 template <typename T>
 void rank_row(const void* data, int64_t row, int64_t length, int64_t count, bool descending,
-              Method method, int64_t* order) {
-  const T* values = static_cast<const T*>(data) + row * length;
-  const auto precedes = [&](int64_t i, int64_t j) {  // NaN is the largest value
-    const T a = values[descending ? j : i], b = values[descending ? i : j];
-    return a < b || (b != b && a == a);
+              Method method, std::byte* scratch, int64_t* out) {
+  const T* const values = static_cast<const T*>(data) + row * length;
+  auto* const entries = reinterpret_cast<Entry<T>*>(scratch);
+  for (int64_t i = 0; i < length; ++i) entries[i] = {values[i], i};
+  const auto less = [](const Entry<T>& a, const Entry<T>& b) {  // NaN is the largest value
+    return !(a.value >= b.value) && a.value == a.value;
   };
-  int64_t* const end = order + length;
-  std::iota(order, end, 0);
-  if (method == Method::kStable) return std::stable_sort(order, end, precedes);
-  if (method == Method::kSort) return std::sort(order, end, precedes);
-  if (64 * count < length) return std::partial_sort(order, order + count, end, precedes);
-  std::nth_element(order, order + count - 1, end, precedes);
-  if (method == Method::kTop) std::sort(order, order + count - 1, precedes);
+  if (descending) {
+    order(entries, entries + length, count, method, [&](auto& a, auto& b) { return less(b, a); });
+  } else {
+    order(entries, entries + length, count, method, less);
+  }
+  for (int64_t i = 0; i < count; ++i) out[i] = entries[i].position;
 }
 
 using RankRow = decltype(&rank_row<float>);
@@ -50,7 +65,7 @@ class Argsort : public Kernel {
         method_(kMethods.at(spec.setting<std::string>("method"))) {}
 
   size_t scratch_bytes() const override {
-    return omp_get_max_threads() * x_.shape.back() * sizeof(int64_t);
+    return omp_get_max_threads() * x_.shape.back() * sizeof(Entry<int64_t>);
   }
 
   void run(void* const* operands, std::byte* scratch) override {
@@ -60,10 +75,9 @@ class Argsort : public Kernel {
     constexpr int64_t kWorkPerElement = 16;
     const int64_t size = product(x_.shape);
     parallel_for(size / length, size * kWorkPerElement, [&](int64_t begin, int64_t end) {
-      int64_t* order = reinterpret_cast<int64_t*>(scratch) + omp_get_thread_num() * length;
+      std::byte* const own = scratch + omp_get_thread_num() * length * sizeof(Entry<int64_t>);
       for (int64_t row = begin; row < end; ++row) {
-        rank_row_(operands[x_.slot], row, length, count, descending_, method_, order);
-        std::copy_n(order, count, out + row * count);
+        rank_row_(operands[x_.slot], row, length, count, descending_, method_, own, out + row * count);
       }
     });
   }

@@ -2,16 +2,18 @@
 
     python scripts/benchmark/sweep.py [PATTERN] [--open] [--all]
 
-Both sides run in this process, in turns and with the same threads. See docs/benchmarks.md.
+Each case has a process of its own, in which the two sides take turns. See docs/benchmarks.md.
 """
 
 import argparse
+import multiprocessing
 import os
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 from processes import THREADS
 
@@ -22,6 +24,8 @@ import paddle
 from sweep_cases import CASES, Case
 
 import paddle_bridge
+import paddle_bridge.codegen.llvm.compiler  # or each child would load the compiler again
+import paddle_bridge.frontend.offload
 
 SHORTEST_MS, SLOWEST_RATIO = 1.0, 1.1
 TURNS, TURNS_IF_SLOWER = 3, 15
@@ -61,8 +65,12 @@ def is_slower(stock: float, ours: float) -> bool:
     return stock > SHORTEST_MS and ours > SLOWEST_RATIO * stock
 
 
-def measure(case: Case, open_first_size: bool) -> tuple[float, float] | None:
-    """Returns stock Paddle's time and the bridge's, or None if Paddle cannot run the case."""
+def measure(number: int, open_first_size: bool) -> tuple[float, float, bool] | None:
+    """Returns stock Paddle's time, the bridge's, and whether the engine ran.
+
+    Returns None if Paddle cannot run the case.
+    """
+    case = CASES[number]
     try:
         stock, ours = step_of(case, open_first_size), step_of(case, open_first_size)
         stock()
@@ -76,7 +84,7 @@ def measure(case: Case, open_first_size: bool) -> tuple[float, float] | None:
         typical = tuple(map(statistics.median, zip(*turns, strict=True)))
         if turn >= TURNS and (not is_slower(*typical) or typical[1] > 2 * typical[0]):
             break
-    return typical[0], typical[1]
+    return typical[0], typical[1], paddle_bridge.report()["engine_runs"] > 0
 
 
 def main() -> None:
@@ -87,16 +95,19 @@ def main() -> None:
     args = parser.parse_args()
     paddle.enable_static()
     speedups, slower, skipped = [], 0, 0
-    for case in (case for case in CASES if re.search(args.pattern, case.name)):
-        runs = paddle_bridge.report()["engine_runs"]
-        if (times := measure(case, args.open)) is None:
+    for number, case in enumerate(CASES):
+        if not re.search(args.pattern, case.name):
+            continue
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            result = child.submit(measure, number, args.open).result()
+        if result is None:
             skipped += 1
             continue
-        stock, ours = times
+        stock, ours, offloaded = result
         speedups += [stock / ours] * (stock > SHORTEST_MS)
         slower += is_slower(stock, ours)
         if args.all or is_slower(stock, ours):
-            where = "" if paddle_bridge.report()["engine_runs"] > runs else "  (left to Paddle)"
+            where = "" if offloaded else "  (left to Paddle)"
             row = f"{stock:8.2f} ms {ours:8.2f} ms {stock / ours:6.2f}x  {case.name}{where}"
             print(row, flush=True)
     print(

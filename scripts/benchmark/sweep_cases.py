@@ -135,7 +135,8 @@ for mode in ("constant", "reflect"):
 # Reductions and normalisation
 for shape, axis in [(LARGE, None), (LARGE, 0), (LARGE, 1), ((500_000, 3), 0), ((500_000, 3), 1)]:
     add(f"sum {axis}", partial(paddle.sum, axis=axis), shape, types=NUMBERS)
-    add(f"max {axis}", partial(paddle.max, axis=axis), shape)
+    # Paddle's gradient is quadratic in the length of the axis.
+    add(f"max {axis}", partial(paddle.max, axis=axis), shape, grad=axis == 1)
     add(f"argmax {axis}", partial(paddle.argmax, axis=axis), shape, grad=False)
     add(f"cumsum {axis}", partial(paddle.cumsum, axis=axis), shape, types=[*FLOATS, "int64"])
 for name, op in [*named(paddle, "prod logsumexp"), ("norm", paddle.linalg.vector_norm)]:
@@ -178,7 +179,12 @@ add("diag", paddle.diag, (2000,))
 add("eye", lambda x: paddle.eye(2000, dtype=x.dtype) + x, (1,), grad=False)
 
 # Indexing
-add("embedding", lambda table, ids: F.embedding(ids, table), (30_000, 64), Indices(30_000, (20_000,)))
+add(
+    "embedding",
+    lambda table, ids: F.embedding(ids, table),
+    (30_000, 64),
+    Indices(30_000, (20_000,)),
+)
 add("one_hot", partial(F.one_hot, num_classes=1000), Indices(1000, (4000,)), types=["int64"])
 add("gather", paddle.gather, (1_000_000,), Indices(1_000_000, (500_000,)))
 add("gather few", paddle.gather, (50_000, 64), Indices(50_000, (10,)))
@@ -189,4 +195,10 @@ add("index_sample", paddle.index_sample, LARGE, Indices(1000, (1500, 200)))
 add("scatter", paddle.scatter, (30_000, 64), Indices(30_000, (5000,)), (5000, 64))
 add("scatter_nd_add", paddle.scatter_nd_add, LARGE, Indices(1000, (300_000, 2)), (300_000,))
 add("put_along_axis", partial(paddle.put_along_axis, axis=1), LARGE, Indices(1000, LARGE), LARGE)
-add("index_add 1", lambda x, i, v: paddle.index_add(x, i, 1, v), LARGE, Indices(1000, (9,)), (1500, 9))
+add(
+    "index_add 1",
+    lambda x, i, v: paddle.index_add(x, i, 1, v),
+    LARGE,
+    Indices(1000, (9,)),
+    (1500, 9),
+)

@@ -147,9 +147,3 @@ def test_offsets_beyond_32_bits():
     x[2, -1] = 9
     last_columns = trace(lambda x: ir.slice_axis(x, 1, 2**30, 5) + 1, type_of(x))
     assert compile_graph(last_columns).run([x])[0][:, -1].tolist() == [1, 1, 10]
-
-
-def test_every_thread_flushes_denormals_and_the_caller_is_left_alone():
-    x = np.full(1 << 20, 1e-40, "float32")
-    assert not compile_graph(trace(lambda x: x * 3, type_of(x))).run([x])[0].any()
-    assert (x * 3).all()

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .graphs import trace
 SEEDS = range(*map(int, os.environ.get("BRIDGE_TEST_SEEDS", "0:150").split(":")))
 BATCH = dims.Symbol("batch")
 SIZES = [1, 2, 3, 5, 8, 16, 17, 32, 70]
+SMALL_SIZES = range(1, 14)
 MAX_ELEMENTS = 400_000
 
 
@@ -24,16 +26,29 @@ def _arithmetic(rng, x, pool):
         )
 
     y = rng.choice([y for y in pool if fits(y)])
+    if x.dtype is DType.bool:
+        return rng.choice([x ^ y, x & ~y, ir.maximum(x, y)])
+    if x.dtype.is_integer:
+        return rng.choice([x + y, x - y * 3, x * y, x ^ y, ir.minimum(x, y), x // y])
     return rng.choice([x + y, x - y * 0.5, x * ir.tanh(y), ir.maximum(x, y), x / (y * y + 1)])
 
 
 def _function(rng, x, pool):
-    return rng.choice([ir.relu(x), ir.tanh(x), ir.erf(x), ir.exp(-x * x), ir.log(x * x + 1), -x])
+    if not x.dtype.is_float:
+        return ~x
+    smooth = [ir.tanh(x), ir.erf(x), ir.exp(-x * x), ir.log(x * x + 1), ir.sin(x), ir.cos(x)]
+    return rng.choice([ir.relu(x), -x, *smooth])
+
+
+def _widen(rng, x, pool):
+    """Mixes elements of two sizes in one loop."""
+    wide = x.astype(DType.float64 if x.dtype.is_float else DType.int64)
+    return rng.choice([_pad, _window, _reduce])(rng, wide, pool).astype(x.dtype)
 
 
 def _position(rng, x, pool):
     odd = ir.equal(ir.iota(x.shape, rng.randrange(x.rank)) & 1, 1)
-    return ir.where(odd, x, 0.25)
+    return ir.where(odd, x, 1.25)
 
 
 def _transpose(rng, x, pool):
@@ -66,13 +81,20 @@ def _pad(rng, x, pool):
 
 def _reduce(rng, x, pool):
     axes = rng.sample(range(x.rank), rng.randint(1, x.rank))
-    reduced = rng.choice([x.mean, x.max, x.min])(axes, keepdims=True)
+    reduced = rng.choice([x.mean if x.dtype.is_float else partial(_total, x), x.max, x.min])
+    reduced = reduced(axes, keepdims=True)
+    if not x.dtype.is_float:
+        return rng.choice([reduced, x ^ reduced])
     return rng.choice([reduced, x - reduced, x - reduced, ir.tanh(reduced)])
+
+
+def _total(x, axes, keepdims=False):
+    return (x.max if x.dtype is DType.bool else x.sum)(axes, keepdims)
 
 
 def _concat(rng, x, pool):
     y = rng.choice([y for y in pool if y.shape == x.shape])
-    return ir.concat([x, y * 2, x][: rng.randint(2, 3)], rng.randrange(x.rank))
+    return ir.concat([x, ir.maximum(x, y), x][: rng.randint(2, 3)], rng.randrange(x.rank))
 
 
 def _gather(rng, x, pool):
@@ -81,26 +103,40 @@ def _gather(rng, x, pool):
 
 
 def _softmax(rng, x, pool):
-    return fused.softmax(x, axis=rng.randrange(x.rank))
+    return fused.softmax(x, axis=rng.randrange(x.rank)) if x.dtype.is_float else x
+
+
+def _cumsum(rng, x, pool):
+    if x.dtype is DType.bool:
+        return x
+    axis, (exclusive, reverse) = rng.randrange(x.rank), rng.choices([False, True], k=2)
+    sums = fused.cumsum(x, axis=axis, exclusive=exclusive, reverse=reverse)
+    return sums / x.shape[axis] if x.dtype.is_float else sums
 
 
 def _matmul(rng, x, pool):
-    if x.rank < 2:
+    if x.rank < 2 or x.dtype in (DType.bool, ir.bfloat16.BITS):
         return x
+    if x.dtype.is_integer:
+        return fused.matmul(ir.move_axis(x, -1, -2), x)
     return fused.matmul(ir.move_axis(x, -1, -2), ir.tanh(x)) / x.shape[-2]
 
 
 def _window(rng, x, pool):
-    size, stride, dilation = rng.randint(1, 3), rng.randint(1, 3), rng.randint(1, 2)
-    sliding = ir.Sliding((stride,), (dilation,), (2,), (2,))
+    size, stride, dilation = rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 2)
+    sliding = ir.Sliding((stride,), (dilation,), (rng.randint(0, 4),), (8,))
     unfolded = windows.unfold(x, (size,), sliding)
-    return rng.choice([unfolded.sum(-1), windows.fold(unfolded, x.shape[-1:], sliding)])
+    if x.dtype is DType.bool or rng.random() < 0.5:
+        return _total(unfolded, -1)
+    return windows.fold(unfolded, x.shape[-1:], sliding)
 
 
 MOVES = [
     *[_arithmetic] * 5, *[_function, _reduce, _transpose, _reshape] * 2,
-    _position, _slice, _pad, _concat, _gather, _softmax, _matmul, _window,
+    _position, _slice, _pad, _concat, _gather, _softmax, _matmul, _window, _widen, _cumsum,
 ]  # fmt: skip
+# What reads and writes under a mask.
+MASKED_MOVES = [*[_pad] * 8, *[_window] * 5, *[_slice, _concat, _widen] * 2, *MOVES]
 
 
 def random_graph(seed):
@@ -128,3 +164,27 @@ def random_graph(seed):
 
     types = [(DType.float32, each) for each in shapes]
     return trace(build, *types, updates={at: i for i, at in enumerate(updated)}), arrays
+
+
+def small_graph(seed, dtype):
+    """A graph of small fixed sizes, and its inputs.
+
+    Such sizes become literals, so LLVM folds their masks. Each result overwrites an input, so that
+    a test can fence it too.
+    """
+    rng = random.Random(f"{seed} {dtype}")
+    shape = tuple(rng.choices(SMALL_SIZES, k=rng.randint(1, 3)))
+    with ir.tracing():
+        pool = [ir.placeholder(name, dtype, shape) for name in "xy"]
+        for _ in range(rng.randint(3, 7)):
+            value = rng.choice(MASKED_MOVES)(rng, rng.choice(pool[:1] + pool[-2:]), pool)
+            pool += [value] if value.size <= 5000 else []
+        inputs = (*pool[:2], *(ir.placeholder("result", *value.type) for value in pool[2:]))
+    numbers = np.random.default_rng(seed)
+
+    def array(value):
+        if dtype.is_float:
+            return numbers.standard_normal(value.shape, dtype.numpy)
+        return numbers.integers(dtype.lowest, dtype.highest, value.shape, dtype.numpy, True)
+
+    return ir.Graph(inputs, (), dict(enumerate(pool[2:], 2))), list(map(array, inputs))

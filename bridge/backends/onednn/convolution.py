@@ -13,12 +13,7 @@ def _image(value: Value) -> Operand:
 def _has_window_wholly_in_padding(node: Node) -> bool:
     """oneDNN accepts such geometry, and then some of its kernels crash."""
     window = (node.out if node.op is fused.conv_weight_grad else node.operands[1]).shape[2:]
-    _, dilations, *paddings = node.attrs["sliding"]
-    return any(
-        dims.is_nonnegative(padding - (size - 1) * dilation - 1)
-        for side in paddings
-        for padding, size, dilation in zip(side, window, dilations, strict=True)
-    )
+    return bool(node.attrs["sliding"].has_window_in_padding(window))
 
 
 def _samples_few_channels(node: Node) -> bool:

@@ -61,10 +61,9 @@ class Function:
     """`void (ptr buffers, ptr parameters, i64 first_task, i64 end_task)`."""
 
     def __init__(self, register_bytes: int) -> None:
-        self._register_bytes = register_bytes
         self.buffers: list[Buffer] = []
         self.parameters: list[Dim] = []
-        self._code = Instructions()
+        self._code = Instructions(register_bytes)
         self._entry: list[str] = []
         self._scopes = [Scope()]
         self._lanes: Lanes | None = None
@@ -246,7 +245,7 @@ class Function:
 
         Where LLVM's x86 backend does the cutting, it turns an all-false piece into a plain load.
         """
-        width = lanes if at.kind.lanes else self._register_bytes // buffer.dtype.itemsize
+        width = lanes if at.kind.lanes else self._code.register_bytes // buffer.dtype.itemsize
         for first in range(0, lanes, width):
             start = self._code.apply("add", at, literal(first, I64)) if first else at
             yield range(first, min(first + width, lanes)), self._pointer(buffer, start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir import DType
@@ -31,8 +32,10 @@ _INTRINSICS = {
     "round_even": "roundeven",
     "power": "pow",
     "fma": "fmuladd",
-    **{name: name for name in ("sqrt", "floor", "sin", "cos", "exp", "log", "copysign")},
+    **{name: name for name in ("sqrt", "floor", "copysign")},
 }
+# The C library has these for a whole register, under a letter for each instruction set.
+_VECTOR_FUNCTIONS, _INSTRUCTION_SETS = {"sin", "cos", "exp", "log"}, {16: "b", 32: "d", 64: "e"}
 
 
 class Kind(NamedTuple):
@@ -74,7 +77,8 @@ def literal(value: float, kind: Kind) -> Typed:
 class Instructions:
     """Appends instructions to `lines`, which the owner points at the right block."""
 
-    def __init__(self) -> None:
+    def __init__(self, register_bytes: int) -> None:
+        self.register_bytes = register_bytes
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self._count = 0
@@ -104,9 +108,9 @@ class Instructions:
         zeros = f"<{lanes} x i32> zeroinitializer"
         return self.emit(kind, f"shufflevector {first}, {kind} poison, {zeros}")
 
-    def shuffle(self, x: Typed, lanes: range, after: Typed | None = None) -> Typed:
+    def shuffle(self, x: Typed, lanes: Sequence[int], after: Typed | None = None) -> Typed:
         """Picks some lanes of `x`, which is followed by those of `after`."""
-        if lanes == range(x.kind.lanes):
+        if list(lanes) == list(range(x.kind.lanes)):
             return x
         picked = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         kind = Kind(x.kind.dtype, len(lanes))
@@ -146,7 +150,7 @@ class Instructions:
                 return self._extreme(op, x, y)
             case "floor_divide", (y,):
                 return self._floor_divide(x, y)
-        return self._from_libm(op, x)
+        return self._from_libmvec(op, x) if op in _VECTOR_FUNCTIONS else self._from_libm(op, x)
 
     def _extreme(self, op: str, x: Typed, y: Typed) -> Typed:
         x_wins = self.apply("less", *((y, x) if op == "maximum" else (x, y)))
@@ -170,6 +174,20 @@ class Instructions:
         rounded_up = self.convert(self.apply("bit_and", inexact, negative), x.kind.dtype)
         floored = self.apply("subtract", quotient, rounded_up)
         return self.apply("select", trivial, self.apply("multiply", x, y), floored)
+
+    def _from_libmvec(self, function: str, x: Typed) -> Typed:
+        """Even a scalar goes through a whole register, so that it gets the same bits."""
+        dtype, lanes = x.kind
+        register = Kind(dtype, self.register_bytes // dtype.itemsize)
+        suffix = "f" if dtype is DType.float32 else ""
+        name = f"_ZGV{_INSTRUCTION_SETS[self.register_bytes]}N{register.lanes}v_{function}{suffix}"
+        x, pieces = self.splat(x, lanes or register.lanes), []
+        for first in range(0, x.kind.lanes, register.lanes):
+            piece = self.shuffle(x, [(first + i) % x.kind.lanes for i in range(register.lanes)])
+            pieces.append(self.emit(register, self.call(register, name, piece)))
+        if not lanes:
+            return self.emit(Kind(dtype), f"extractelement {pieces[0]}, i32 0")
+        return self.shuffle(self.join(*pieces), range(lanes))
 
     def _from_libm(self, function: str, x: Typed) -> Typed:
         assert function in ("tanh", "erf") and x.kind.dtype is DType.float64, f"{function} of {x}"

@@ -47,14 +47,27 @@ def _one_minus(x: Expr) -> Expr:
     return apply("add", apply("negate", x), 1)
 
 
-def exp(x: Expr) -> Expr:
-    x = select(apply("less", x, -104), -104, x)
-    x = select(apply("less", constant(89.0, x.dtype), x), 89, x)
+def _exp_in_parts(x: Expr) -> tuple[Expr, Expr]:
+    """Returns a number near 1, and the exponent of the power of two that scales it to `exp(x)`."""
     n = apply("round_even", apply("multiply", x, 1 / math.log(2)))
     rest = apply("fma", n, -_LN2_LOW, apply("fma", n, -_LN2_HIGH, x))
-    result = _polynomial(rest, [1 / math.factorial(k) for k in range(8)])
+    return _polynomial(rest, [1 / math.factorial(k) for k in range(8)]), cast(n, DType.int32)
+
+
+def _moderate_exp(x: Expr) -> Expr:
+    """For an operand that is known to lie within 80 of zero, or is NaN."""
+    result, exponent = _exp_in_parts(x)
+    return apply("multiply", result, _power_of_two(exponent))
+
+
+def _at_most(x: Expr, limit: float) -> Expr:
+    """NaN stays. This form is one instruction."""
+    return select(apply("less", constant(limit, x.dtype), x), limit, x)
+
+
+def exp(x: Expr) -> Expr:
+    result, whole = _exp_in_parts(_at_most(select(apply("less", x, -104), -104, x), 89.0))
     # Scaling in two halves overflows and underflows exactly where the true result does.
-    whole = cast(n, DType.int32)
     half = apply("shift_right", whole, 1)
     for exponent in (half, apply("subtract", whole, half)):
         result = apply("multiply", result, _power_of_two(exponent))
@@ -80,19 +93,19 @@ def log(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    size = apply("absolute", x)
+    size = _at_most(apply("absolute", x), 16.0)
     near_zero = _odd_series(x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
-    grown = apply("add", exp(apply("add", size, size)), 1)
+    grown = apply("add", _moderate_exp(apply("add", size, size)), 1)
     elsewhere = _one_minus(apply("divide", constant(2.0, x.dtype), grown))
     return select(apply("less", size, 0.4), near_zero, apply("copysign", elsewhere, x))
 
 
 def erf(x: Expr) -> Expr:
-    size = apply("minimum", apply("absolute", x), 4)
+    size = _at_most(apply("absolute", x), 4.0)
     series = [
         2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(5)
     ]
-    elsewhere = _one_minus(exp(apply("multiply", size, _polynomial(size, _LOG_ERFC))))
+    elsewhere = _one_minus(_moderate_exp(apply("multiply", size, _polynomial(size, _LOG_ERFC))))
     return select(
         apply("less", size, 0.35), _odd_series(x, series), apply("copysign", elsewhere, x)
     )

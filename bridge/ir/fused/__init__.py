@@ -22,6 +22,7 @@ from .pooling import (
     max_pool_with_index_grad,
 )
 from .resampling import resample, resample_grad
+from .scan import cumsum
 from .softmax import (
     log_softmax,
     log_softmax_grad,

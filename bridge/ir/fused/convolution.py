@@ -1,7 +1,10 @@
 """Convolution of `[batch, channel, *image]` by `[out channel, channel / groups, *window]`.
 
-The decompositions unfold the image into a matrix for each group.
+The decompositions unfold the image into a matrix for each group. Where libraries refuse only the
+padding, they pad the image beforehand instead.
 """
+
+import operator
 
 from .. import dims, views
 from ..dims import Shape
@@ -11,6 +14,8 @@ from ..trace import expect
 from ..windows import Sliding, fold, unfold
 from .epilogue import epilogue
 from .linear import matmul
+
+MAX_TINY_GROUP = 4  # output channels
 
 
 @fused_op
@@ -27,7 +32,14 @@ def conv(
         return epilogue(conv(x, weight, sliding=sliding, groups=groups), bias, 1, activation)
     expect(x.rank == weight.rank > 2, f"cannot convolve {x.type} with {weight.type}")
     x = views.with_shape(x, views.replaced(x.shape, 1, weight.shape[1] * groups), "the input")
+    if sliding.has_window_in_padding(weight.shape[2:]):
+        x = views.pad(x, sliding.pad_before, sliding.pad_after)
+        return conv(x, weight, sliding=_unpadded(sliding), groups=groups)
     positions = sliding.positions(x.shape[2:], weight.shape[2:])
+    if _has_tiny_groups(weight.shape, groups):
+        products = _spread_windows(x, weight.shape[2:], sliding, groups) * _spread(weight, groups)
+        sums = products.sum([3, *range(-len(positions), 0)])
+        return sums.reshape((x.shape[0], weight.shape[0], *positions))
     product = matmul(_filters(weight, groups), _patches(x, weight.shape[2:], sliding, groups))
     return views.move_axis(product.reshape((weight.shape[0], x.shape[0], *positions)), 0, 1)
 
@@ -40,6 +52,17 @@ def conv_input_grad(
     batch, channels, window = dy.shape[0], weight.shape[1] * groups, weight.shape[2:]
     positions = sliding.positions(image, window)
     dy = views.with_shape(dy, (batch, weight.shape[0], *positions), "the output's gradient")
+    if sliding.has_window_in_padding(window):
+        *_, before, after = sliding
+        padded = tuple(map(dims.total, zip(image, before, after, strict=True)))
+        dx = conv_input_grad(dy, weight, image=padded, sliding=_unpadded(sliding), groups=groups)
+        return views.pad(dx, [-n for n in before], [-n for n in after])
+    if _has_tiny_groups(weight.shape, groups) and max(sliding.strides) == 1:
+        dx = conv(dy, _mirrored(weight, groups), sliding=_reversed(sliding, window), groups=groups)
+        return views.with_shape(dx, (batch, channels, *image))
+    if _has_tiny_groups(weight.shape, groups):
+        products = _spread_results(dy, groups) * _spread(weight, groups)
+        return fold(products.sum(2), image, sliding).reshape((batch, channels, *image))
     patches = matmul(views.swap_last_axes(_filters(weight, groups)), _by_channel(dy, groups))
     patches = patches.reshape((channels, *window, batch, *positions))
     windows = patches.transpose(views.inverse_permutation(_patch_order(len(window))))
@@ -50,9 +73,60 @@ def conv_input_grad(
 def conv_weight_grad(x: Value, dy: Value, *, window: Shape, sliding: Sliding, groups: int) -> Value:
     positions = sliding.positions(x.shape[2:], window)
     dy = views.with_shape(dy, (x.shape[0], dy.shape[1], *positions), "the output's gradient")
+    if sliding.has_window_in_padding(window):
+        x = views.pad(x, sliding.pad_before, sliding.pad_after)
+        return conv_weight_grad(x, dy, window=window, sliding=_unpadded(sliding), groups=groups)
+    shape = (dy.shape[1], x.shape[1] // groups, *window)
+    if _has_tiny_groups(shape, groups) and shape[1] == 1:
+        products = _spread_windows(x, window, sliding, groups) * _spread_results(dy, groups)
+        return products.sum([0, *range(4, 4 + len(window))]).reshape(shape)
     patches = views.swap_last_axes(_patches(x, window, sliding, groups))
     product = matmul(_by_channel(dy, groups), patches)
-    return product.reshape((dy.shape[1], x.shape[1] // groups, *window))
+    return product.reshape(shape)
+
+
+def _unpadded(sliding: Sliding) -> Sliding:
+    none = (0,) * len(sliding.strides)
+    return sliding._replace(pad_before=none, pad_after=none)
+
+
+def _mirrored(weight: Value, groups: int) -> Value:
+    """Returns the weights with their windows flipped, and their inputs and outputs exchanged."""
+    outputs, inputs, *window = weight.shape
+    weight = views.move_axis(weight.reshape((groups, outputs // groups, inputs, *window)), 1, 2)
+    for axis, size in enumerate(window, 3):
+        weight = views.slice_axis(weight, axis, size - 1, size, -1)
+    return weight.reshape((groups * inputs, outputs // groups, *window))
+
+
+def _reversed(sliding: Sliding, window: Shape) -> Sliding:
+    """Returns the geometry, of stride 1, that leads from the results back to the image."""
+    reaches = [(k - 1) * dilation for k, dilation in zip(window, sliding.dilations, strict=True)]
+    before, after = (tuple(map(operator.sub, reaches, side)) for side in sliding[2:])
+    return sliding._replace(pad_before=before, pad_after=after)
+
+
+def _has_tiny_groups(weight: Shape, groups: int) -> bool:
+    """Whether the matrices would be too thin to repay unfolding the image into memory.
+
+    The sums are then written out over `[batch, group, output, input, *positions, *window]`.
+    """
+    return dims.is_nonnegative(MAX_TINY_GROUP - weight[0] // groups)
+
+
+def _spread(weight: Value, groups: int) -> Value:
+    outputs, inputs, *window = weight.shape
+    return weight.reshape((1, groups, outputs // groups, inputs, *(1 for _ in window), *window))
+
+
+def _spread_windows(x: Value, window: Shape, sliding: Sliding, groups: int) -> Value:
+    grouped = x.reshape((x.shape[0], groups, 1, x.shape[1] // groups, *x.shape[2:]))
+    return unfold(grouped, window, sliding)
+
+
+def _spread_results(dy: Value, groups: int) -> Value:
+    batch, outputs, *positions = dy.shape
+    return dy.reshape((batch, groups, outputs // groups, 1, *positions, *(1 for _ in positions)))
 
 
 def _filters(weight: Value, groups: int) -> Value:

@@ -1,10 +1,12 @@
 """Pooling over the trailing axes of `[batch, channel, *image]`."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from .. import dims, elementwise, sources, views
-from ..dims import Shape
+from .. import dims, elementwise, primitives, sources, views
+from ..dims import Dim, Shape
 from ..dtypes import DType
 from ..fused_op import fused_op
 from ..graph import Value
@@ -59,51 +61,96 @@ class Maxima(NamedTuple):
 
 @fused_op
 def max_pool_with_index(x: Value, *, window: Shape, sliding: Sliding) -> Maxima:
-    return _maxima(x, lambda image, fill: unfold(image, window, sliding, fill))
+    steps = one_axis_at_a_time(window, sliding) or [(window, sliding)]
+    return _maxima(x, [functools.partial(_windows, *step) for step in steps])
 
 
 @fused_op
 def max_pool_with_index_grad(
     index: Value, dy: Value, *, image: Shape, window: Shape, sliding: Sliding
 ) -> Value:
-    pixels = unfold(_pixel_numbers(image), window, sliding, -1)
-    won = elementwise.equal(pixels, _per_window(index, window))
-    return fold(elementwise.where(won, _per_window(dy, window), 0), image, sliding)
+    return _to_pixels(index, dy, image)
 
 
 @fused_op
 def adaptive_max_pool(x: Value, *, counts: Shape) -> Maxima:
-    return _maxima(x, lambda image, fill: unfold_adaptive(image, counts, fill))
+    return _maxima(x, [functools.partial(_parts, axis, n) for axis, n in enumerate(counts, 2)])
 
 
 @fused_op
 def adaptive_max_pool_grad(index: Value, dy: Value, *, image: Shape) -> Value:
-    pixels = _per_window(_pixel_numbers(image), image)
-    won = elementwise.equal(pixels, unfold_adaptive(index, image, -1))
-    return elementwise.where(won, unfold_adaptive(dy, image), 0).sum(_last(image))
+    return _to_pixels(index, dy, image)
 
 
 @fused_op
 def adaptive_avg_pool(x: Value, *, counts: Shape) -> Value:
-    sums = unfold_adaptive(x, counts).sum(_last(counts))
-    return sums / _adaptive_areas(x.shape[2:], counts).astype(x.dtype)
+    areas = _adaptive_areas(x.shape[2:], counts).astype(x.dtype)
+    for axis, count in enumerate(counts, 2):
+        x = _parts(axis, count, x, 0).sum(-1)
+    return x / areas
 
 
 @fused_op
 def adaptive_avg_pool_grad(dy: Value, *, image: Shape) -> Value:
     share = dy / _adaptive_areas(image, dy.shape[2:]).astype(dy.dtype)
-    return unfold_adaptive(share, image).sum(_last(image))
+    for axis, size in reversed(list(enumerate(image, 2))):
+        share = _parts(axis, size, share, 0).sum(-1)
+    return share
 
 
-def _maxima(x: Value, windows_of: Callable[[Value, float], Value]) -> Maxima:
-    image, nowhere = x.shape[2:], DType.int32.highest
-    windows = windows_of(x, x.dtype.lowest)
-    out = windows.max(_last(image))
-    is_nan = elementwise.not_equal(windows, windows)
-    is_maximum = elementwise.equal(windows, _per_window(out, image)) | is_nan
-    pixels = windows_of(_pixel_numbers(image), nowhere)
-    first = elementwise.where(is_maximum, pixels, nowhere).min(_last(image))
-    return Maxima(out, elementwise.where(first < nowhere, first, -1))
+def one_axis_at_a_time(window: Shape, sliding: Sliding) -> list[tuple[Shape, Sliding]]:
+    """Returns pools of one axis each that add up to this one, or none if they would save little.
+
+    The last axis comes first, so that of equal maxima the first in row-major order still wins.
+    """
+    overlaps = [
+        dims.estimate(k) / stride for k, stride in zip(window, sliding.strides, strict=True)
+    ]
+    if math.prod(overlaps) < 2 * sum(overlaps):
+        return []
+
+    def only(axis: int, values: tuple[Any, ...], neutral: int) -> tuple[Any, ...]:
+        return tuple(value if a == axis else neutral for a, value in enumerate(values))
+
+    return [
+        (only(axis, window, 1), Sliding(*map(only, [axis] * 4, sliding, (1, 1, 0, 0))))
+        for axis in reversed(range(len(window)))
+    ]
+
+
+def _windows(window: Shape, sliding: Sliding, x: Value, fill: float) -> Value:
+    return unfold(x, window, sliding, fill)
+
+
+def _parts(axis: int, count: Dim, x: Value, fill: float) -> Value:
+    """Cuts one axis into `count` parts, whose pixels lie along a new last axis."""
+    parts = unfold_adaptive(views.move_axis(x, axis, -1), (count,), fill)
+    return views.move_axis(parts, -2, axis)
+
+
+def _maxima(x: Value, steps: Sequence[Callable[[Value, float], Value]]) -> Maxima:
+    """Each step gives the windows of an image along new last axes, with a fill for padding."""
+    nowhere = DType.int32.highest
+    pixel = _pixel_numbers(x.shape[2:]).reshape((1, 1, *x.shape[2:]))
+    for windows_of in steps:
+        windows = windows_of(x, x.dtype.lowest)
+        entries = range(x.rank, windows.rank)
+        largest = windows.max(entries, keepdims=True)
+        is_maximum = elementwise.equal(windows, largest) | elementwise.is_nan(windows)
+        pixel = elementwise.where(is_maximum, windows_of(pixel, nowhere), nowhere).min(entries)
+        x = largest.reshape(pixel.shape)
+    return Maxima(x, elementwise.where(pixel < nowhere, pixel, -1))
+
+
+def _to_pixels(index: Value, dy: Value, image: Shape) -> Value:
+    """Returns images in which each gradient has been added to the pixel that `index` names."""
+    batch, channels = (sources.iota(dy.shape, axis) for axis in (0, 1))
+    area = dims.product(image)
+    flat = (batch * dy.shape[1] + channels) * area + index.astype(DType.int64)
+    rows = elementwise.where(index < 0, -1, flat).reshape([dy.size])
+    zeros = sources.full((dims.product(dy.shape[:2]) * area, 1), 0, dy.dtype)
+    sums = primitives.scatter_rows(zeros, rows, dy.reshape((dy.size, 1)), accumulate=True)
+    return sums.reshape((*dy.shape[:2], *image))
 
 
 def _entry_numbers(pooled: Shape, window: Shape) -> Value:

@@ -1,6 +1,6 @@
 """Reading a tensor between its elements, along one axis. Past an end, the last one repeats."""
 
-from .. import dims, elementwise, primitives, sources, views
+from .. import elementwise, primitives, sources, views
 from ..dims import Dim
 from ..dtypes import DType
 from ..fused_op import fused_op
@@ -22,14 +22,12 @@ def resample(x: Value, at: Value, *, axis: int, method: str) -> Value:
 @fused_op
 def resample_grad(dy: Value, at: Value, *, axis: int, method: str, length: Dim) -> Value:
     """`length` is the size that the axis had."""
-    dy = views.move_axis(dy, axis, 0)
-    others = dy.shape[1:]
-    dx = sources.full((length, dims.product(others)), 0, dy.dtype)
-    for position, weight in _taps(at, length, method):
-        shares = dy * views.along(weight.astype(dy.dtype), 0, dy.rank)
-        rows = shares.reshape((at.size, dx.shape[1]))
-        dx = primitives.scatter_rows(dx, position, rows, accumulate=True)
-    return views.move_axis(dx.reshape((length, *others)), 0, axis)
+    taps = zip(*_taps(at, length, method), strict=True)
+    positions, weights = (primitives.concat([views.unsqueeze(x, 0) for x in xs], 0) for xs in taps)
+    spread = (*weights.shape, *(1 for _ in dy.shape[axis + 1 :]))
+    shares = views.unsqueeze(dy, axis) * weights.astype(dy.dtype).reshape(spread)
+    zeros = sources.full(views.replaced(dy.shape, axis, length), 0, dy.dtype)
+    return primitives.scatter_along(zeros, positions, shares, axis, accumulate=True)
 
 
 def _taps(at: Value, length: Dim, method: str) -> list[tuple[Value, Value]]:

@@ -1,0 +1,38 @@
+"""Running sums. They decompose into short reductions, so they vectorise and hardly drift."""
+
+from .. import dims, views
+from ..fused_op import fused_op
+from ..graph import Value
+
+BLOCK = 16
+LEVELS_FOR_ANY_LENGTH = 3  # the top level is quadratic in what is left
+
+
+@fused_op
+def cumsum(x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+    """An `exclusive` sum leaves each element's own term out."""
+
+    def in_order(rows: Value) -> Value:
+        length = rows.shape[-1]
+        return views.slice_axis(rows, -1, length - 1, length, -1) if reverse else rows
+
+    sums = _running_sums(in_order(views.move_axis(x, axis, -1)), LEVELS_FOR_ANY_LENGTH)
+    return views.move_axis(in_order(_delayed(sums) if exclusive else sums), -1, axis)
+
+
+def _running_sums(x: Value, levels: int) -> Value:
+    """Along the last axis: the sums within each block, plus those of all earlier blocks."""
+    *batch, length = x.shape
+    if levels == 0 or (isinstance(length, int) and length <= BLOCK):
+        shape = (*batch, length, length)
+        *outer, term, position = dims.indices(shape)
+        return views.reindex(x, shape, (*outer, term), [position - term]).sum(-2)
+    count = dims.ceil_div(length, BLOCK)
+    blocks = views.pad(x, [0], [count * BLOCK - length]).reshape((*batch, count, BLOCK))
+    earlier = _delayed(_running_sums(blocks.sum(-1), levels - isinstance(length, dims.Poly)))
+    sums = _running_sums(blocks, 0) + views.unsqueeze(earlier, -1)
+    return views.slice_axis(sums.reshape((*batch, count * BLOCK)), -1, 0, length)
+
+
+def _delayed(x: Value) -> Value:
+    return views.pad(x, [1], [-1])

@@ -1,0 +1,80 @@
+// Running sums along one axis of a dense tensor.
+#include <algorithm>
+
+#include "core/kernel.h"
+#include "cpu/parallel.h"
+
+namespace bridge {
+namespace {
+
+// `Sum` is double for floats, so that they hardly drift, and unsigned for integers, which may wrap.
+template <typename T, typename Sum>
+class Scan : public Kernel {
+ public:
+  explicit Scan(const KernelSpec& spec)
+      : x_(spec.operand("x")),
+        out_(spec.operand("out").slot),
+        length_(x_.shape[spec.setting<int64_t>("axis")]),
+        width_(product({x_.shape.begin() + spec.setting<int64_t>("axis") + 1, x_.shape.end()})),
+        exclusive_(spec.setting<int64_t>("exclusive")),
+        reverse_(spec.setting<int64_t>("reverse")) {}
+
+  // A task has a block of neighbouring columns, and walks down all their rows.
+  void run(void* const* operands, std::byte*) override {
+    const int64_t size = product(x_.shape), blocks = (width_ + kColumns - 1) / kColumns;
+    parallel_for(size / length_ / width_ * blocks, size, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t column = task % blocks * kColumns;
+        const int64_t start = (task / blocks * length_ + (reverse_ ? length_ - 1 : 0)) * width_;
+        const T* const from = static_cast<const T*>(operands[x_.slot]) + start + column;
+        T* const to = static_cast<T*>(operands[out_]) + start + column;
+        if (width_ == 1) {
+          add_rows<1>(from, to, 1);
+        } else {
+          add_rows<kColumns>(from, to, std::min(kColumns, width_ - column));
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kColumns = 512;
+
+  template <int64_t kAtMost>
+  void add_rows(const T* __restrict from, T* __restrict to, int64_t columns) const {
+    const int64_t step = reverse_ ? -width_ : width_;
+    const bool exclusive = exclusive_;
+    Sum sums[kAtMost];
+    std::fill_n(sums, columns, 0);
+    for (int64_t rows = length_; rows > 0; --rows, from += step, to += step) {
+      for (int64_t j = 0; j < (kAtMost == 1 ? 1 : columns); ++j) {
+        const Sum before = sums[j];
+        sums[j] += from[j];
+        to[j] = exclusive ? before : sums[j];
+      }
+    }
+  }
+
+  const Layout x_;
+  const size_t out_;
+  const int64_t length_, width_;
+  const bool exclusive_, reverse_;
+};
+
+std::unique_ptr<Kernel> make_scan(const KernelSpec& spec) {
+  switch (spec.operand("x").dtype) {
+    case DType::kFloat32:
+      return std::make_unique<Scan<float, double>>(spec);
+    case DType::kFloat64:
+      return std::make_unique<Scan<double, double>>(spec);
+    case DType::kInt32:
+      return std::make_unique<Scan<uint32_t, uint32_t>>(spec);
+    default:
+      return std::make_unique<Scan<uint64_t, uint64_t>>(spec);
+  }
+}
+
+const bool registered = (register_kernel("scan", make_scan), true);
+
+}  // namespace
+}  // namespace bridge
