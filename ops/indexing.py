@@ -9,6 +9,8 @@ from .registry import Outputs, Unsupported, require, translates
 def checked(index: Value, size: Dim, *, from_end: bool = True, skip: int | None = None) -> Value:
     """`index` as positions from the front. An index equal to `skip` need not be valid."""
     ir.expect(index.dtype.is_integer, f"indices cannot be {index.dtype}")
+    # Many of Paddle's kernels return early then, without looking at the indices.
+    ir.assume_nonnegative((size - 1) * index.size, "there is nothing to index")
     index = index.astype(DType.int64)
     invalid = (index < (-size if from_end else 0)) | (index >= size)
     if skip is not None:

@@ -59,16 +59,18 @@ class _Resizing(NamedTuple):
         # A step that was rounded down could fall just short of a pixel.
         return times if whole and DType.float32.round(1 / times) >= 1 / times else None
 
-    def coordinates(self, side: int) -> Value:
-        """Where each new pixel lies among the old ones."""
+    def coordinates(self, side: int, dtype: DType) -> Value:
+        """Where each new pixel lies among the old ones, in an image of that type."""
         position = ir.iota([self.new[side]], 0).astype(DType.float32)
         step = self._step(side)
+        if self.method == "cubic":  # the only one whose weights Paddle gives the image's type
+            centre = step.astype(dtype) * (position.astype(dtype) + 0.5) - 0.5
+            return (step * position).astype(dtype) if self.align_corners else centre
         if self.method == "floor":
             return (step * position).astype(DType.float64) + (0.5 if self.align_corners else 0)
-        if self.align_corners or (self.method == "linear" and self.align_mode != 0):
+        if self.align_corners or self.align_mode != 0:
             return step * position
-        centre = step * (position + 0.5) - 0.5
-        return centre if self.method == "cubic" else ir.maximum(centre, 0)
+        return ir.maximum(step * (position + 0.5) - 0.5, 0)
 
     def _step(self, side: int) -> Value:
         old, new = (ir.full((), shape[side], DType.float32) for shape in (self.old, self.new))
@@ -141,7 +143,7 @@ def interpolate(
             i = dims.indices(shape := ir.replaced(x.shape, axis, new[side]))
             x = ir.reindex(x, shape, ir.replaced(i, axis, i[axis] // times))
         else:
-            x = fused.resample(x, resizing.coordinates(side), axis=axis, method=resizing.method)
+            x = fused.resample(x, resizing.coordinates(side, x.dtype), axis=axis, method=resizing.method)
     return images.in_format(x, data_format)
 
 
@@ -170,6 +172,6 @@ def interpolate_grad(
                 axis + 1
             )
         else:
-            at = resizing.coordinates(side)
+            at = resizing.coordinates(side, dy.dtype)
             dy = fused.resample_grad(dy, at, axis=axis, method=resizing.method, length=old[side])
     return images.in_format(dy, data_format)

@@ -62,6 +62,7 @@ def adam(
     lr_ratio: float = 1.0,
 ) -> Outputs:
     require(lr_ratio == 1, "lr_ratio is not supported")
+    require(not use_global_beta_pow, "use_global_beta_pow is not supported")
     rate, b1, b2, eps, b1_pow, b2_pow = (
         scalar(value, param.dtype)
         for value in (learning_rate, beta1, beta2, epsilon, beta1_pow, beta2_pow)
@@ -74,15 +75,13 @@ def adam(
         moment2_max = spread = ir.maximum(moment2_max, moment2)
     correction = ir.sqrt(1 - b2_pow)
     step = rate * correction / (1 - b1_pow) * (moment1 / (ir.sqrt(spread) + eps * correction))
-    if not use_global_beta_pow:
-        beta1_pow, beta2_pow = beta1_pow * b1, beta2_pow * b2
     return {
         "param_out": param - step,
         "moment1_out": moment1,
         "moment2_out": moment2,
         "moment2_max_out": moment2_max,
-        "beta1_pow_out": beta1_pow,
-        "beta2_pow_out": beta2_pow,
+        "beta1_pow_out": beta1_pow * b1,
+        "beta2_pow_out": beta2_pow * b2,
     }
 
 

@@ -38,6 +38,7 @@ def log_softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
 
 
 def check_classes(label: Value, classes: ir.Dim, ignore_index: int) -> None:
+    ir.assume_nonnegative(classes - 1, "there are no classes")
     label = label.astype(DType.int64)
     invalid = ((label < 0) | (label >= classes)) & ir.not_equal(label, ignore_index)
     count = classes if isinstance(classes, int) else "the number of classes"

@@ -36,8 +36,7 @@ def square_grad(x: Value, out_grad: Value) -> Value:
 
 @translates("sqrt")
 def sqrt(x: Value) -> Value:
-    """In Paddle the root of -0 is +0, which decides the sign of its infinite gradient."""
-    return ir.sqrt(x + 0)
+    return ir.sqrt(x)
 
 
 @translates("sqrt_grad")

@@ -16,3 +16,11 @@ def default_settings():
     flags.use(flags.Settings())
     yield
     flags.use(flags.Settings())
+
+
+@pytest.fixture
+def checking_nan_inf():
+    """Gives a context in which `FLAGS_check_nan_inf` is on."""
+    from paddle_bridge.frontend.process_state import holding_flags
+
+    return lambda: holding_flags({"FLAGS_check_nan_inf": True})

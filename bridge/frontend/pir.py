@@ -288,7 +288,7 @@ class PirBlock:
             name, *operands, *engine_op.attributes(segment, specs)
         )
         for op in reversed(self._block.ops):
-            if op.name().endswith(name):
+            if op.name().removesuffix("_").endswith(name):
                 op.callstack = []  # errors would show the stack of this rewrite
                 break
         new = {v.storage: r for v, r in zip(cluster.outputs + cluster.state, results, strict=True)}

@@ -31,14 +31,22 @@ class PirSubprogram(Subprogram):
         """It gives the `wanted` variables, each as it is right after the op that writes it."""
         super().__init__(len(cluster.inputs), len(cluster.outputs))
         copy = _Copy(block, cluster)
-        places = {op.id(): i for i, op in enumerate(copy.program.global_block().ops)}
+        ops = copy.program.global_block().ops
+        places = {op.id(): i for i, op in enumerate(ops, -len(ops))}  # counted from the end
         self._program: Any = copy.program  # or its serial form
         self._feeds = copy.feeds
         self._fetches = [(places[op.id()], result) for op, result in map(copy.makers.get, wanted)]
         self._executor: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_program": serialized(self._program)}
+        """Paddle's serial form loses a block's arguments, so they become `data` ops."""
+        program = self._program.clone()
+        block = program.global_block()
+        with _dygraph_guard(None), pir.core.program_guard(program):
+            for name, value in block.kwargs().items():
+                pir.set_insertion_point(block.ops[0])
+                value.replace_all_uses_with(paddle.static.data(name, value.shape, value.dtype))
+        return vars(self) | {"_program": serialized(program)}
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         feed = {

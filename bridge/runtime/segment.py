@@ -92,6 +92,7 @@ class Segment:
 
     Python is called only for inputs that break the plan's assumptions, and compiles a variant for
     them. A call that gets none goes to Paddle's own ops, which also decide whether it is an error.
+    A check that fails on the data is final, though: Paddle may index out of range unawares.
     """
 
     _timed = False
@@ -142,29 +143,18 @@ class Segment:
         """Returns the outputs, and the source of the variant that gave them, if it was kept."""
         if len(arrays) < len(self.source.inputs):
             raise ValueError("an input holds no data")
-        try:
-            for variant in list(self.variants):
-                with contextlib.suppress(self._backend.native.KernelUnavailable):
-                    if (outputs := variant.run(arrays)) is not None:
-                        return outputs, variant.source
-            return self.run_new_variant(arrays)
-        except CallDeclined as declined:
-            reason = str(declined)
-        except ValueError as error:
-            # A check has failed. That is final, as Paddle may index out of range without noticing,
-            # unless Paddle would skip the check because there is nothing to index.
-            if self.source.reads_private or all(array.size for array in arrays):
-                raise
-            reason = str(error)
-        return self.source.fallback(arrays, reason), None
+        for variant in list(self.variants):
+            with contextlib.suppress(self._backend.native.KernelUnavailable):
+                if (outputs := variant.run(arrays)) is not None:
+                    return outputs, variant.source
+        return self.run_new_variant(arrays)
 
     def run_new_variant(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
-        """Raises CallDeclined if the engine has no way to run the call."""
         actual = tuple(map(InputSpec.exactly, self.source.inputs, arrays))
         if self.faulty and not self.source.reads_private:
-            raise CallDeclined(FAULTY)
+            return self.source.fallback(arrays, FAULTY), None
         if (graph := self._translated(actual)) is None:
-            raise CallDeclined(self._refusals.get(actual, FAULTY))
+            return self.source.fallback(arrays, self._refusals.get(actual, FAULTY)), None
         skip: set[str | Origin] = set(self._skip)
         widened = list(map(InputSpec.widened_to, self.source.inputs, arrays))
         general = None
@@ -184,7 +174,7 @@ class Segment:
             general = None
         if self.source.reads_private:
             return evaluate(graph, arrays), None
-        raise CallDeclined(FAULTY)
+        return self.source.fallback(arrays, FAULTY), None
 
     def _translated(self, specs: tuple[InputSpec, ...]) -> Graph | None:
         """Returns None if the ops are refused, which is remembered, or if a translator fails."""

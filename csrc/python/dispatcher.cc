@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "python/arrays.h"
@@ -52,10 +51,6 @@ bool Dispatcher::try_executables(const std::vector<Tensor>& inputs,
       if (executable->try_run(inputs, allocate)) return true;
     } catch (const KernelUnavailable&) {
       // Another executable may do without that kernel. If none does, Python reports it.
-    } catch (const std::invalid_argument&) {
-      // Paddle skips its own checks on many empty tensors, so Python asks it about those.
-      const auto is_empty = [](const Tensor& input) { return product(input.shape) == 0; };
-      if (std::none_of(inputs.begin(), inputs.end(), is_empty)) throw;
     }
   }
   return false;

@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
 import paddle_bridge
+from paddle_bridge.backends.backend import Backend
 from support.dygraph import (
     ConvNet,
     assert_same_as_paddle,
@@ -14,7 +17,8 @@ from support.dygraph import (
     reasons,
     tensor,
 )
-from support.programs import bridged
+from support.graphs import assert_close
+from support.programs import bridged, with_broken_compiler
 
 both_modes = pytest.mark.parametrize("full_graph", [True, False], ids=["AST", "SOT"])
 
@@ -178,3 +182,119 @@ def test_disabling_returns_a_compiled_function_to_paddle():
         paddle_bridge.disable()
         differentiated(model, x)
     assert activity.engine_runs == runs
+
+
+class Tailed(nn.Layer):
+    """Two layers, a buffer, and then `tail(self, hidden)`."""
+
+    def __init__(self, tail):
+        super().__init__()
+        self.first, self.second, self.tail = nn.Linear(8, 8), nn.Linear(8, 8), tail
+        self.register_buffer("queue", tensor(8, 8, seed=1))
+
+    def forward(self, x):
+        return self.tail(self, self.first(x))
+
+
+def tailed(tail):
+    return paddle.jit.to_static(Tailed(tail), full_graph=True)
+
+
+@pytest.mark.parametrize(
+    "tail", [lambda m, h: (h, m.second(h)), lambda m, h: (m.second(h).round(), h * h)]
+)
+def test_weights_behind_an_unused_result_get_zeros_and_so_decay(tail):
+    def scenario():
+        model = tailed(tail)
+        optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters(), weight_decay=0.5)
+        model(tensor(4, 8))[0].sum().backward()
+        optimizer.step()
+        return model.parameters(), gradients(model)
+
+    assert "to_static" in entry_points(assert_same_as_paddle(scenario))
+
+
+READS = {
+    "a copy": lambda m, h: h @ m.queue.clone().detach(),
+    "a product with one": lambda m, h: h @ (m.queue * 1),
+    "a transpose": lambda m, h: h @ m.queue.T,
+    "the buffer itself": lambda m, h: h @ m.queue,
+}
+WRITES = {"set_value": lambda x: x.set_value(tensor(8, 8)), "in place": lambda x: x.scale_(2)}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("read", READS)
+def test_a_buffer_is_overwritten_before_backward(read, write):
+    def scenario():
+        model = tailed(READS[read])
+        out = model(tensor(4, 8))
+        WRITES[write](model.queue)
+        out.sum().backward()
+        return gradients(model)
+
+    assert not assert_same_as_paddle(scenario).fallbacks
+
+
+def with_open_rows(function):
+    specs = [paddle.static.InputSpec([-1, 8], stop_gradient=False)] * 2
+    return paddle.jit.to_static(function, specs, full_graph=True)
+
+
+def rows(count):
+    return tensor(count, 8, seed=count, stop_gradient=False)
+
+
+@pytest.mark.parametrize("deny", [[], ["sin"]], ids=["whole", "rewritten"])
+def test_after_a_fault_at_a_later_size_paddle_takes_over(deny):
+    def function(x, y):
+        return (x * y).exp().tanh().sin()
+
+    static, x, y = with_open_rows(function), rows(3), rows(1)
+    with bridged(strict=False, deny=deny):
+        static(x, x).sum().backward()
+        with with_broken_compiler():
+            actual = [out := static(x, y), *paddle.grad(out, [x, y])]
+    expected = [out := function(x, y), *paddle.grad(out, [x, y])]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close(ours.numpy(), theirs.numpy())
+
+
+def test_a_backward_pass_survives_a_fault_and_is_the_last_in_the_engine():
+    def function(x, y):
+        return (x * y).exp()
+
+    static, x, y = with_open_rows(function), rows(3), rows(1)
+    with bridged(strict=False) as activity:
+        out = static(x, y)
+        broken = mock.patch.object(Backend, "compile", side_effect=ZeroDivisionError("planted"))
+        with broken, pytest.warns(paddle_bridge.BridgeWarning, match="planted"):
+            gradients = [*paddle.grad(out, y), *paddle.grad(static(x, y), y)]
+    for gradient in gradients:
+        assert_close(gradient.numpy(), (x * out).sum(0, keepdim=True).numpy())
+    assert activity.engine_runs == 1
+
+
+def test_check_nan_inf_sees_every_op(checking_nan_inf):
+    model = tailed(lambda m, h: nn.functional.relu(h.log()))
+    with bridged():
+        model(tensor(4, 8))
+        with checking_nan_inf(), pytest.raises(Exception, match="NAN or INF"):
+            model(tensor(4, 8))
+
+
+def test_no_gradient_reaches_what_an_assignment_overwrote():
+    def function(x, count):
+        y = x * 2
+        y[0] = 5.0
+        for i in range(count):
+            y = y * 3
+            y[i + 1, 1:] = 1.0
+        return y
+
+    def gradient(function, count):
+        return paddle.grad(function(x := rows(4), count), x)[0].numpy()
+
+    with bridged(strict=False):
+        actual = gradient(paddle.jit.to_static(function, full_graph=True), 2)
+    np.testing.assert_array_equal(actual, gradient(function, 2))

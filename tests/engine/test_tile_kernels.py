@@ -20,7 +20,6 @@ from support.graphs import (
     constant,
     kernels_of,
     trace,
-    type_of,
 )
 from support.random_graphs import BATCH
 
@@ -169,6 +168,20 @@ def test_small_products(seed):
     assert "panels" in compiled.executable.statistics().implementations
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_stacks_of_small_products(seed):
+    rng = random.Random(seed)
+    rows, terms, columns = rng.choice([1, 5, 13]), rng.choice([9, 16]), rng.choice([8, 11, 35])
+    orders = [(0, 1, 2, 3), (0, 1, 3, 2), (0, 2, 1, 3)]
+    left, right = rng.choices(orders, k=2)
+    shapes = [(70, 3, rows, terms), (70, rng.choice([1, 3]), terms, columns)]
+    stored = ([shape[a] for a in order] for shape, order in zip(shapes, (left, right), strict=True))
+    compiled = checked(
+        lambda a, b: fused.matmul(a.transpose(left), b.transpose(right)), *map(tuple, stored)
+    )
+    assert "stacks" in compiled.executable.statistics().implementations
+
+
 def test_a_denied_kernel_gives_way_to_the_next():
     sliding = Sliding((1, 1), (1, 1), (1, 1), (1, 1))
     types = ((ir.DType.float32, shape) for shape in [(2, 32, 8, 8), (32, 32, 3, 3)])
@@ -177,21 +190,10 @@ def test_a_denied_kernel_gives_way_to_the_next():
     assert "onednn.conv" in kernels_of(compile_graph(graph, skip=["winograd"]))
 
 
-def test_a_trained_convolution_keeps_exact_zeros():
-    """ReLU's gradient depends on them."""
-    x = np.zeros((2, 32, 24, 24), "float32")
-    x[:, :, 10, 10] = np.random.default_rng(0).standard_normal((2, 32))
-    weight = np.random.default_rng(1).standard_normal((32, 32, 3, 3), "float32")
-    geometry = {"sliding": Sliding((1, 1), (1, 1), (1, 1), (1, 1)), "groups": 1}
-    graph = trace(lambda x, w: fused.conv(x, w, **geometry), type_of(x), type_of(weight))
-    compiled = compile_graph(graph)
-    assert "winograd" in kernels_of(compiled)
-    assert np.count_nonzero(compiled.run([x, weight])[0]) == 2 * 32 * 9
-
-
 @pytest.mark.parametrize("instructions", ["AVX2", "SSE41"])
 def test_older_processors(instructions):
-    files = __file__, Path(__file__).with_name("test_depthwise.py")
+    others = "test_depthwise.py", "test_window_isolation.py"
+    files = __file__, *map(Path(__file__).with_name, others)
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not older_processors"]
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
     done = subprocess.run(command, env=environment, capture_output=True)

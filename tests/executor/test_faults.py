@@ -15,7 +15,7 @@ from paddle_bridge.ir import fused
 from paddle_bridge.ops.registry import TRANSLATORS
 from support.graphs import assert_close
 from support.models import batch, classifier, small_convnet
-from support.programs import Activity, Program, bridged
+from support.programs import Activity, Program, bridged, with_broken_compiler
 
 GOOD = batch(8, 3, 8, 8)
 
@@ -113,12 +113,16 @@ def test_a_kernel_that_cannot_be_made_is_decomposed(training):
     del session
 
 
-def test_a_fault_at_a_later_size_hands_the_program_back():
-    ones = np.ones((3, 2), "float32")
+def test_after_a_fault_at_a_later_size_paddles_ops_take_the_calls_that_have_no_plan(training):
+    single = batch(1, 3, 9, 8)  # which breaks the assumption of eight rows
+    feeds = [{}, single, {}, single]
+    stock = training.start()
+    expected = [result for feed in feeds for result in stock.run(**feed)]
     with bridged(strict=False) as activity:
-        session = Program(paddle.add, {"x": ones, "y": ones}, dynamic=True).start()
-        session.run()
-        with mock.patch.object(Backend, "compile", **BROKEN), pytest.warns(match="planted"):
-            results = [session.run(y=ones[:1])[0] for _ in range(2)]
-    np.testing.assert_array_equal(results, [ones * 2] * 2)
-    assert activity.engine_runs == 1
+        session = training.start()
+        actual = session.run()
+        with with_broken_compiler():
+            actual += [result for feed in feeds[1:] for result in session.run(**feed)]
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair, 1e-4)
+    assert activity.engine_runs == 2

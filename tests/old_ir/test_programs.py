@@ -10,7 +10,7 @@ from paddle.static.nn.control_flow import ConditionalBlock
 from support.graphs import assert_close
 from support.models import batch, small_convnet
 from support.old_ir import check, history, mean, op, with_gradients
-from support.programs import Program, bridged, static_mode
+from support.programs import Program, bridged, static_mode, with_broken_compiler
 
 X = {"x": np.random.default_rng(0).standard_normal((6, 4, 200), "float32")}
 IMAGES = [batch(size, 3, 8, 8, seed=size) for size in (4, 7, 4)]
@@ -316,3 +316,30 @@ def test_a_label_out_of_range_is_an_error():
     with bridged(), pytest.raises(ValueError, match="but got 10"):
         session.run()
         session.run(y=np.array([1, 10]))
+
+
+def test_after_a_fault_at_a_later_size_paddles_ops_take_over():
+    def build(x, y):
+        hidden = paddle.static.nn.fc((x + y).reshape([-1, 2]), 3)
+        loss = mean(op("sin", {"X": hidden}))
+        paddle.optimizer.Momentum(0.1).minimize(loss)
+        return loss
+
+    ones = np.ones((3, 4), "float32")
+    program, feeds = Program(build, {"x": ones, "y": ones}, True), [{}, {"y": ones[:1]}] * 2
+    expected = history(program, feeds)[:4]
+    with bridged(strict=False) as activity:
+        session = program.start()
+        actual = session.run()
+        with with_broken_compiler():
+            actual += [session.run(**feed)[0] for feed in feeds[1:]]
+    assert_close(np.array(actual), np.array(expected))
+    assert activity.engine_runs == 2
+
+
+def test_check_nan_inf_sees_every_op(checking_nan_inf):
+    program = Program(lambda x: op("relu", {"X": op("log", {"X": x})}), {"x": np.float32([-1, 2])})
+    with bridged():
+        (session := program.start()).run()
+        with checking_nan_inf(), pytest.raises(Exception, match="NAN or INF"):
+            session.run()

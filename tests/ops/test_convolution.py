@@ -49,6 +49,24 @@ CASES = [
         normal(2, 2, 5, 4, dtype="float64"),
         normal(3, 2, 3, 2, dtype="float64"),
     ),
+    *(
+        Case(
+            f"{op} float64 {options}",
+            partial(function, **options),
+            normal(2, 6, 7, 5, dtype="float64"),
+            normal(*weight, dtype="float64"),
+            dynamic=False,
+        )
+        for op, function, weight, options in [
+            ("conv2d", F.conv2d, (7, 6, 3, 2), {"padding": 1}),
+            ("conv2d", F.conv2d, (7, 6, 3, 2), {"padding": [4, 0], "stride": 2}),
+            ("conv2d", F.conv2d, (6, 3, 3, 2), {"groups": 2, "padding": [0, 2, 1, 0]}),
+            ("depthwise_conv2d", F.conv2d, (12, 1, 3, 4), {"groups": 6, "dilation": [2, 1]}),
+            ("depthwise_conv2d", F.conv2d, (6, 1, 3, 3), {"groups": 6, "stride": 2, "padding": 1}),
+            ("conv2d_transpose", F.conv2d_transpose, (6, 2, 3, 3), {"groups": 2, "padding": 1}),
+        ]
+    ),
+    conv2d(IMAGE, FILTER, padding=4),
     Case(
         "conv2d_transpose of no images",
         open_sizes(F.conv2d_transpose, channels=4),

@@ -53,6 +53,13 @@ CASES = [
         integers(-4, 4, 2, 1, 6),
         dynamic=False,
     ),
+    Case(
+        "index_put sums of booleans",
+        lambda x, i, y: x.index_put((i,), y, accumulate=True),
+        optest.booleans(6, 9),
+        REPEATED,
+        optest.booleans(4, 9),
+    ),
     Case("index_put rows", lambda x, i, y: x.index_put((i,), y), X, REPEATED, normal(4, 5, 4)),
     Case(
         "index_put sums, with broadcasting",

@@ -40,6 +40,29 @@ CASES = [
         normal(7, 5),
         normal(3, 7),
     ),
+    *(
+        Case(
+            f"matmul float64 {flags}",
+            partial(paddle.matmul, transpose_x=flags[0], transpose_y=flags[1]),
+            normal(3, 9, 9, dtype="float64"),
+            normal(3, 9, 9, dtype="float64"),
+            kernel="blas.matmul",
+        )
+        for flags in itertools.product([False, True], repeat=2)
+    ),
+    *(
+        Case(
+            f"matmul of integers below 2**{bits}",
+            paddle.matmul,
+            integers(-(2**bits), 2**bits, 2, 9, 11),
+            integers(-(2**bits), 2**bits, 11, 7),
+            reference=np.matmul,
+            kernel="blas.matmul",
+            dynamic=False,
+        )
+        for bits in (9, 13, 23, 29)
+    ),
+    Case("matmul of tiny matrices", paddle.matmul, normal(9, 3, 3), normal(9, 3, 3), kernel="loop"),
     Case("matmul batched", paddle.matmul, normal(2, 5, 7), normal(2, 7, 3)),
     Case(
         "matmul float64",

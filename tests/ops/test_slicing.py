@@ -70,3 +70,20 @@ def test_a_number_beyond_the_axis_is_an_error():
         assert session.run() == [3]
         with pytest.raises(ValueError, match="slice: the index 3 is out of range for a size of 3"):
             session.run(x=np.arange(3))
+
+
+@pytest.mark.parametrize("by_statement", [False, True])
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_no_gradient_reaches_what_an_assignment_overwrote(is_tensor, by_statement):
+    def build(x):
+        x.stop_gradient = False
+        y, value = x * 2, paddle.full([], 5.0) if is_tensor else 5.0
+        if by_statement:
+            y[1:, ::2] = value
+        else:
+            y = setitem(y, np.s_[1:, ::2], value)
+        return paddle.static.gradients([(y * y).sum()], [x])
+
+    with bridged():
+        [gradient] = Program(build, {"x": np.ones((2, 3), "float32")}).start().run()
+    assert gradient.tolist() == [[8, 8, 8], [0, 8, 0]]

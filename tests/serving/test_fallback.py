@@ -6,8 +6,18 @@ import pytest
 from paddle import inference, nn
 
 import paddle_bridge
-from support.programs import Activity, bridged
-from support.serving import Net, assert_matches, configured, create, in_new_process, normal, save
+from support.programs import Activity, bridged, with_broken_compiler
+from support.serving import (
+    Net,
+    assert_matches,
+    batch_norm,
+    configured,
+    create,
+    in_new_process,
+    normal,
+    run,
+    save,
+)
 
 X = normal(2, 3, 16, 16)
 
@@ -103,3 +113,43 @@ def test_control_flow(tmp_path):
         predictor = create(files)
         for sign in (1, -1):
             assert_matches(net, predictor, sign * np.abs(normal(3, 4)))
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_after_a_late_fault_paddles_ops_serve_the_sizes_that_have_no_plan(
+    is_cached, tmp_path, cache_folder
+):
+    conv, norm = nn.Conv2D(3, 8, 3), batch_norm(8)
+    net = Net(lambda x, other: norm(conv(x + other)).tanh(), conv, norm)
+    files = save(net, tmp_path, *[[-1, 3, 16, 16]] * 2)
+    with bridged(strict=False) as activity:
+        predictor = [create(files) for _ in range(1 + is_cached)][-1]
+        with with_broken_compiler():
+            for served in (predictor, predictor.clone()):
+                assert_matches(net, served, X, X[:1])
+                assert_matches(net, served, X, X)
+    assert activity.engine_runs == 2
+
+
+def test_check_nan_inf_sees_every_op(tmp_path, checking_nan_inf):
+    linear = nn.Linear(4, 4)
+    net = Net(lambda x: linear(nn.functional.relu(x.log())), linear)
+    with bridged():
+        predictor, x = create(save(net, tmp_path, [-1, 4])), -np.ones((2, 4), "float32")
+        assert_matches(net, predictor, x)
+        with checking_nan_inf(), pytest.raises(Exception, match="NAN or INF"):
+            run(predictor, x)
+
+
+def test_parameters_are_as_they_were_stored_and_not_as_they_were_declared(tmp_path):
+    """Paddle's own quantiser stores scales of shape [1, n] that it declares as [n]."""
+
+    def scaled(folder, shape):
+        with paddle.utils.unique_name.guard():
+            net = Net(lambda x: (x * net.gain).tanh())
+            net.gain = net.create_parameter(shape, default_initializer=nn.initializer.Normal())
+            return net, save(net, tmp_path / folder, [-1, 4])
+
+    (_, (program, _)), (net, (_, parameters)) = scaled("declared", [4]), scaled("stored", [1, 4])
+    with bridged():
+        assert_matches(net, create([program, parameters]), normal(3, 4))

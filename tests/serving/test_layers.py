@@ -204,3 +204,38 @@ def test_statistics_that_a_model_updates_are_not_frozen(tmp_path):
             np.testing.assert_allclose(
                 run(predictor, normal(2, 4)), run(stock, normal(2, 4)), atol=1e-5
             )
+
+
+@pytest.mark.parametrize("mask", [-np.inf, np.finfo("float32").min, -1e9])
+@pytest.mark.parametrize("length", [16, 21])
+def test_a_query_whose_keys_are_all_masked_gets_their_mean(length, mask, tmp_path):
+    gain, x = nn.Linear(32, 32), normal(1, 2, length, 32)
+    masks = np.triu(np.full((length, length), mask, "float32"), 1)
+    masks[0] = mask
+
+    def attend(x, masks):
+        return F.softmax(paddle.matmul(x, x, transpose_y=True) * 0.02 + masks) @ x + gain.bias
+
+    with bridged() as activity:
+        [out] = run(create(save(Net(attend, gain), tmp_path, x.shape, masks.shape)), x, masks)
+    assert "attention" in activity.kernels
+    np.testing.assert_allclose(out[:, :, 0], x.mean(2), atol=1e-5)
+    assert np.isfinite(out).all()
+
+
+EXTREME_STEPS = {
+    "a huge factor": lambda h, c: (h * 3e38).clip(-1, 1),
+    "huge factors": lambda h, c: (h * (c * 1e38)).clip(-1, 1),
+    "a huge factor after an activation": lambda h, c: F.relu(h) * 1e-25 * 1e30 * 1e30,
+    "rounding by a large term": lambda h, c: (h + 12582912.0) - 12582912.0,
+    "the sign of a zero": lambda h, c: 1 / (F.relu(h) * (c * 0 - 1).mean()),
+}
+
+
+@pytest.mark.parametrize("name", EXTREME_STEPS)
+def test_folding_changes_no_result(name, tmp_path):
+    linear = nn.Linear(80, 80, nn.initializer.Normal(), False)
+    net = Net(lambda x: EXTREME_STEPS[name](linear(x), net.channels), linear)
+    net.channels = net.create_parameter([80], default_initializer=nn.initializer.Uniform(1, 3))
+    linear.weight.set_value((linear.weight * 8).round() / 8)  # so that the sums are exact
+    assert "layer" in served_kernels(net, tmp_path, [(normal(8, 80) * 8).round() / 8], False)

@@ -5,8 +5,10 @@ from unittest import mock
 
 import numpy as np
 import paddle
+import pytest
 
 import paddle_bridge
+from paddle_bridge.backends.backend import Backend
 from paddle_bridge.diagnostics.report import PROGRAMS
 from paddle_bridge.runtime.segment import Segment
 
@@ -130,3 +132,18 @@ def recorded_calls():
 
     with mock.patch.object(Segment, "compile", compile_and_spy):
         yield calls
+
+
+@contextlib.contextmanager
+def with_broken_compiler():
+    """Plants a fault in every later compilation, and expects one warning of it.
+
+    NumPy must not be what takes over.
+    """
+    with (
+        mock.patch.object(Backend, "compile", side_effect=ZeroDivisionError("planted")),
+        mock.patch("paddle_bridge.runtime.segment.evaluate", None),
+        pytest.warns(paddle_bridge.BridgeWarning, match="planted") as caught,
+    ):
+        yield
+    assert [warning.category for warning in caught].count(paddle_bridge.BridgeWarning) == 1

@@ -111,7 +111,8 @@ class _Rewritten:
 
 def _repeat_constants(runnable: Any, forward: PirBlock) -> None:
     """Paddle saves even axes and window sizes as tensors, which translators could not read."""
-    constants, backward = constants_of(forward.records), runnable.backward_program
+    constants = constants_of(record for record in forward.records if not record.obstacle)
+    backward = runnable.backward_program
     named = runnable._get_name_value_map_from_program(runnable.forward_program)
     with _dygraph_guard(None), paddle.pir.core.program_guard(backward):
         for name, saved in backward.global_block().kwargs().items():
