@@ -143,7 +143,8 @@ def interpolate(
             i = dims.indices(shape := ir.replaced(x.shape, axis, new[side]))
             x = ir.reindex(x, shape, ir.replaced(i, axis, i[axis] // times))
         else:
-            x = fused.resample(x, resizing.coordinates(side, x.dtype), axis=axis, method=resizing.method)
+            at = resizing.coordinates(side, x.dtype)
+            x = fused.resample(x, at, axis=axis, method=resizing.method)
     return images.in_format(x, data_format)
 
 

@@ -113,15 +113,15 @@ def _stacked(states: Sequence[Sequence[Value]]) -> list[Value]:
 
 @dataclass(frozen=True)
 class _Dropout:
-    """Between layers. The key alone decides the masks, so the gradient can make them again."""
+    """Between layers. As in Paddle, one mask serves them all."""
 
-    key: Value | None
+    kept: Value | None
     probability: float
 
     def __call__(self, x: Value, layer: int) -> Value:
-        if self.key is None or layer == 0:
+        if self.kept is None or layer == 0:
             return x
-        kept = kept_at_random(self.key + layer, x.shape, self.probability)
+        kept = ir.with_shape(self.kept, x.shape, "the mask")
         return dropout_grad(kept, x, p=self.probability, is_test=False, mode="upscale_in_train")
 
 
@@ -205,17 +205,19 @@ def rnn(
     seed: int = 0,
     is_test: bool = False,
 ) -> Outputs:
-    """The reserve holds only the key for dropout."""
-    key = ir.random_key() if _drops(dropout_prob, num_layers, is_test) else None
-    require(not (key and seed), "dropout with a seed of its own is not supported")
-    dropout = _Dropout(key, dropout_prob)
+    """The reserve holds only the mask for dropout."""
+    kept = None
+    if _drops(dropout_prob, num_layers, is_test):
+        width = weight_list[1].shape[-1] * (1 + is_bidirec)
+        kept = kept_at_random((*x.shape[:2], width), dropout_prob, seed)
+    dropout = _Dropout(kept, dropout_prob)
     network = _Network(
         x, pre_state, weight_list, sequence_length, dropout, mode, num_layers, is_bidirec
     )
     return {
         "out": network.out,
         "state": _stacked([sweep.last_states for layer in network.layers for sweep in layer]),
-        "reserve": key or ir.full((), 0, DType.int64),
+        "reserve": kept or ir.full((), False, DType.bool),
         "dropout_state_out": ir.full([0], 0, DType.uint8),
     }
 
@@ -239,7 +241,7 @@ def rnn_grad(
     is_test: bool = False,
 ) -> Outputs:
     """States the forward pass again. In the forward op's segment, the two are merged into one."""
-    require(reserve.type == (DType.int64, ()), "Paddle runs its forward op")
+    require(reserve.dtype is DType.bool, "Paddle runs its forward op")
     dropout = _Dropout(reserve if _drops(dropout_prob, num_layers, is_test) else None, dropout_prob)
     network = _Network(
         x, pre_state, weight_list, sequence_length, dropout, mode, num_layers, is_bidirec

@@ -22,11 +22,24 @@ An in-place form such as `relu_` counts as its plain form. Paddle runs any other
   open, empty or 0-D. An op on another type stays with Paddle.
 - Axes, shapes and slice bounds must be constants, or computed from the sizes of tensors and from
   integers that are fed.
-- Most ops in the last column have no gradient, or one that Paddle builds from other ops. Where one
-  has a gradient op, as `set_value` does, Paddle runs that.
+- Most ops in the last column have no gradient, or one that Paddle builds from other ops.
 
 | Family | With their gradient ops | Alone |
 |---|---|---|
+"""
+NOTES = """
+## Quirks that are kept
+
+Scripts depend on these, so the bridge does as Paddle does:
+
+- `relu(NaN)` is 0, and `argmax` skips NaN.
+- Batch norm passes a batch of one value a channel through unchanged, and learns nothing from it.
+  Its running variance is the biased one.
+- Of equal maxima in a pooling window, the first takes the whole gradient.
+- A window that overhangs the image by less than its stride still gives one output.
+- Interpolation computes its coordinates in float32, so the same pixel is the nearest.
+- Without `stable=True`, `topk` and `argsort` put equal values in Paddle's own order on the CPU.
+  On a GPU the first comes first.
 """
 
 
@@ -56,7 +69,8 @@ def page() -> str:
         f"| {family} | {listed(members & differentiable)} | {listed(members - differentiable)} |\n"
         for family, members in sorted(families.items())
     )
-    return INTRODUCTION.format(forward=len(forward), backward=len(differentiable)) + "".join(rows)
+    introduction = INTRODUCTION.format(forward=len(forward), backward=len(differentiable))
+    return introduction + "".join(rows) + NOTES
 
 
 if __name__ == "__main__":

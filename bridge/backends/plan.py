@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codegen.memory import Buffer, Strided
-from ..ir import Dim, Graph, Value, dims
+from ..ir import Dim, Draw, Graph, Value, dims
 from ..ir.dims import Atom
 from ..ir.dims import Call as DimCall
 from .library import Call
@@ -31,7 +31,7 @@ class _DimProgram:
         ]
         sizes = [
             (dim, self._emit("input_dim", position, axis))
-            for position, value in enumerate(graph.inputs)
+            for position, value in enumerate(graph.inputs[: len(graph.inputs) - len(graph.draws)])
             for axis, dim in enumerate(value.shape)
             if dims.as_symbol(dim)
         ]
@@ -77,6 +77,7 @@ class Plan(NamedTuple):
     dims: Sequence[tuple[str, int, int]]
     nonnegative: Sequence[int]
     inputs: Sequence[tuple[str, Sequence[int]]]
+    draws: Sequence[Draw]
     outputs: Sequence[tuple[str, Sequence[int]]]
     updated: Sequence[int]
     constants: Sequence[Value]
@@ -96,6 +97,7 @@ class Plan(NamedTuple):
             [native.TensorType(getattr(native.DType, dtype), shape) for dtype, shape in types]
             for types in (self.inputs, self.outputs)
         )
+        plan.draws = [native.Draw(*draw) for draw in self.draws]
         plan.buffers = [native.Buffer(getattr(native.Home, h), *rest) for h, *rest in self.buffers]
         plan.steps = [
             native.Step(kernel, [operand(*x) for x in operands], *rest)
@@ -123,6 +125,7 @@ def make_plan(graph: Graph, lowered: Lowered, schedule: Schedule, calls: Sequenc
     return Plan(
         nonnegative=program.nonnegative + program.ids(lowered.guards),
         inputs=[(value.dtype.name, program.ids(value.shape)) for value in graph.inputs],
+        draws=graph.draws,
         outputs=[(value.dtype.name, program.ids(value.shape)) for value in graph.outputs],
         updated=list(graph.updates),
         constants=lowered.constants,

@@ -43,7 +43,7 @@ def clear_gradient(gradient: Tensor, clear: Callable[[], None]) -> None:
 
 def _caller(segment: Segment) -> Any:
     if segment not in _callers:
-        _callers[segment] = _extension().Caller(segment.dispatcher.capsule(), segment.random_keys)
+        _callers[segment] = _extension().Caller(segment.dispatcher.capsule())
     return _callers[segment]
 
 

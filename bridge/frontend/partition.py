@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from .records import NO_INPUT, Cluster, OpRecord, Role, Variable
+
+_RANDOM = re.compile(
+    "bernoulli|binomial|_center_sample|dirichlet|dropout|exponential|gaussian|gumbel|multinomial"
+    "|poisson|rand|rnn|rrelu|sampling|shuffle_batch|standard_gamma|uniform"
+)
 
 
 def partition(
@@ -27,10 +33,12 @@ def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict
     phases: dict[OpRecord, int] = {}
     written: defaultdict[Variable, int] = defaultdict(int)
     read: defaultdict[Variable, int] = defaultdict(int)
-    latest_fallback = 0
+    latest_fallback = latest_draw = 0
     for record in records:
         reads, writes = ([v.storage for v in vs] for vs in (record.reads, record.writes))
         phase = max([0, *(written[v] for v in (*reads, *writes)), *(read[v] for v in writes)])
+        draws = _may_draw(record)
+        phase = max(phase, latest_draw * draws)
         if record in offloaded:
             phase |= 1
         elif record.role in (Role.SOURCE, Role.CONSTANT):
@@ -38,9 +46,16 @@ def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict
         else:  # they may print, or draw random numbers
             phase = latest_fallback = max(latest_fallback, phase + phase % 2)
         phases[record] = phase
+        latest_draw = phase if draws else latest_draw
         written.update(dict.fromkeys(writes, phase))
         read.update({v: max(read[v], phase) for v in reads})
     return phases
+
+
+def _may_draw(record: OpRecord) -> bool:
+    """Such ops share one generator, so they keep their order whoever runs them."""
+    names = (name for name in (record.name, *record.nested) if "_grad" not in name)
+    return any(map(_RANDOM.search, names)) and not record.attrs.get("is_test")
 
 
 def _find_boundaries(order: Sequence[OpRecord | Cluster]) -> None:

@@ -35,7 +35,9 @@ class PirSubprogram(Subprogram):
         places = {op.id(): i for i, op in enumerate(ops, -len(ops))}  # counted from the end
         self._program: Any = copy.program  # or its serial form
         self._feeds = copy.feeds
-        self._fetches = [(places[op.id()], result) for op, result in map(copy.makers.get, wanted)]
+        self._fetches = [
+            (places[op.id()], result) for op, result in map(copy.makers.__getitem__, wanted)
+        ]
         self._executor: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,7 +47,8 @@ class PirSubprogram(Subprogram):
         with _dygraph_guard(None), pir.core.program_guard(program):
             for name, value in block.kwargs().items():
                 pir.set_insertion_point(block.ops[0])
-                value.replace_all_uses_with(paddle.static.data(name, value.shape, value.dtype))
+                data = paddle._pir_ops.data(name, value.shape, value.dtype, core.Place())
+                value.replace_all_uses_with(data)
         return vars(self) | {"_program": serialized(program)}
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:

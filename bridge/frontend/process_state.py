@@ -7,20 +7,29 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paddle.base.framework import _global_flags
-
 # Paddle has one current program and one insertion point, so programs are built one at a time.
 BUILDING = threading.RLock()
 
 # Paddle's own oneDNN ops would hand the engine tensors in a private layout.
 PLAIN_LAYOUTS = {"FLAGS_use_onednn": False}
-# Running ops in order on the calling thread keeps one team of OpenMP threads, where each of the
-# interpreter's workers would start its own.
-IN_ORDER = {"FLAGS_enable_pir_in_executor_trace_run": True}
+# Running ops on the calling thread keeps one team of OpenMP threads, where each of the
+# interpreter's workers would start its own. Running them in the program's order keeps the engine's
+# draws in their place among Paddle's.
+IN_ORDER = {
+    "FLAGS_enable_pir_in_executor_trace_run": True,
+    "FLAGS_new_executor_sequential_run": True,
+}
 
 _flags_lock = threading.Lock()
 _holders: Counter[str] = Counter()
 _users_values: dict[str, Any] = {}  # of the flags that are overridden
+
+
+def _global_flags() -> Any:
+    """Importing Paddle installs the hooks, which need this module to be complete."""
+    import paddle
+
+    return paddle.base.framework._global_flags()
 
 
 def hold_flags(values: Mapping[str, Any]) -> None:

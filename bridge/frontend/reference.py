@@ -24,9 +24,9 @@ _WITHOUT_DATA = ("xshape", "reserve_space")  # Paddle may leave these results un
 def compare_with_paddle(
     block: Block, segments: Mapping[Cluster, Segment], constants: Mapping[Variable, OpRecord]
 ) -> None:
-    """Before the block is rewritten. Paddle's ops would draw other random numbers than ours."""
+    """Before the block is rewritten. Paddle's ops would draw masks of their own."""
     for cluster, segment in segments.items():
-        if isinstance(block, PirBlock) and not segment.random_keys:
+        if isinstance(block, PirBlock) and not segment.draws:
             watch(segment, _PaddleOps(block, cluster, constants))
 
 

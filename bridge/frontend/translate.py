@@ -146,12 +146,13 @@ def _build(
             for i, variable in enumerate(cluster.state, len(cluster.inputs))
         }
     return Graph(
-        inputs=(*inputs, *traced.random_keys),
+        inputs=(*inputs, *traced.masks),
         outputs=tuple(translation.values[variable.storage] for variable in cluster.outputs),
         updates=updates,
         checks=tuple(traced.checks),
         guards=tuple(traced.guards),
         contents=contents,
+        draws=tuple(traced.masks.values()),
     )
 
 

@@ -34,8 +34,8 @@ from .elementwise import (
 from .graph import Graph, Node, Type, Value
 from .known import from_dims, known_elements
 from .primitives import argsort, check, concat, first_position, gather, reduce, scatter_rows, sum_to
-from .sources import constant, full, full_like, iota, placeholder, positions, random_key
-from .trace import InvalidGraph, Origin, assume_equal, assume_nonnegative, expect, tracing
+from .sources import constant, full, full_like, iota, placeholder, positions, random_mask
+from .trace import Draw, InvalidGraph, Origin, assume_equal, assume_nonnegative, expect, tracing
 from .views import (
     along,
     broadcast_shapes,

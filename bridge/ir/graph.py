@@ -13,7 +13,7 @@ from .. import ir  # for the ops behind Value's methods, which are defined in te
 from . import dims, trace
 from .dims import Dim, Shape
 from .dtypes import DType
-from .trace import Origin
+from .trace import Draw, Origin
 
 Attrs: TypeAlias = Mapping[str, Any]
 Axes: TypeAlias = int | Iterable[int] | None
@@ -220,6 +220,7 @@ class Graph:
     checks: tuple[Value, ...] = ()
     guards: tuple[Dim, ...] = ()  # the graph is valid only where none is negative
     contents: Mapping[int, Shape] = field(default_factory=dict)  # of inputs that hold sizes
+    draws: tuple[Draw, ...] = ()  # how the caller is to make the last inputs
 
     @property
     def results(self) -> tuple[Value, ...]:

@@ -8,7 +8,7 @@ from . import dims
 from .dims import Dim, Poly, Shape
 from .dtypes import DType
 from .graph import Primitive, Type, Value
-from .trace import current_trace, expect
+from .trace import Draw, current_trace, expect
 
 
 @Primitive
@@ -37,11 +37,11 @@ def placeholder(name: str, dtype: DType, shape: Iterable[Dim]) -> Value:
     return INPUT(name=name, dtype=dtype, shape=tuple(shape))
 
 
-def random_key() -> Value:
-    """A scalar input that the caller fills with 64 fresh random bits on every run."""
-    keys = current_trace().random_keys
-    keys.append(placeholder(f"key{len(keys)}", DType.int64, ()))
-    return keys[-1]
+def random_mask(shape: Shape, draw: Draw) -> Value:
+    """Returns an input that the caller draws on every run, in order, even if nothing reads it."""
+    masks = current_trace().masks
+    masks[mask := placeholder(f"mask{len(masks)}", DType.bool, shape)] = draw
+    return mask
 
 
 def full(shape: Iterable[Dim], value: Dim | float, dtype: DType) -> Value:

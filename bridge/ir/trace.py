@@ -47,11 +47,18 @@ class Origin(NamedTuple):
         return f"{self.op}#{self.position}"
 
 
+class Draw(NamedTuple):
+    """A random mask, whose elements are false with this probability. A seed of 0 is none."""
+
+    probability: float
+    seed: int = 0
+
+
 @dataclass
 class Trace:
     guards: dict[Dim, None] = field(default_factory=dict)  # each is assumed not to be negative
     checks: list[Value] = field(default_factory=list)
-    random_keys: list[Value] = field(default_factory=list)  # inputs that are new on every run
+    masks: dict[Value, Draw] = field(default_factory=dict)  # inputs that are new on every run
 
 
 _trace: ContextVar[Trace] = ContextVar("trace")

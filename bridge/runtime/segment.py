@@ -52,6 +52,7 @@ class InputSpec(NamedTuple):
 
 Build: TypeAlias = Callable[[Sequence[InputSpec]], Graph]
 Runner: TypeAlias = Callable[["Segment", Sequence[Array]], list[Array]]
+DrawMask: TypeAlias = Callable[..., Array]  # of a shape, a probability and a seed
 # Runs Paddle's own ops on a call's arrays. It is told why, unless nothing is amiss.
 Fallback: TypeAlias = Callable[[Sequence[Array], str | None], list[Array]]
 
@@ -104,7 +105,8 @@ class Segment:
         self._lock = threading.Lock()
         self._refusals: dict[tuple[InputSpec, ...], str] = {}
         self.variants: list[Compiled] = []
-        self.random_keys = 0
+        self._masks: dict[tuple[InputSpec, ...], list[tuple[Any, ...]]] = {}
+        self.draws = False  # whether it has random masks
         self.faulty = False  # compiling has failed, and is not tried again
         backend.native.set_cache_bytes(flags.current().cache_mb << 20)
         this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
@@ -134,10 +136,22 @@ class Segment:
         self._runner = runner
         self.dispatcher.set_executables([])
 
-    def _on_miss(self, arrays: Sequence[Array], op_by_op: bool) -> list[Array]:
+    def _on_miss(self, arrays: Sequence[Array], draw: DrawMask, op_by_op: bool) -> list[Array]:
         if op_by_op and not self.source.reads_private:
             return self.source.fallback(arrays, None)
+        arrays = self.with_masks(arrays, draw)
         return self._runner(self, arrays) if self._runner else self.run(arrays)[0]
+
+    def with_masks(self, arrays: Sequence[Array], draw: DrawMask) -> Sequence[Array]:
+        """Returns all the inputs of its graph. A call that is sure to be declined gets no masks."""
+        if not self.draws or (self.faulty and not self.source.reads_private):
+            return arrays
+        actual = tuple(map(InputSpec.exactly, self.source.inputs, arrays))
+        known = self._masks  # of the latest call, as a check sends every call this way
+        if actual not in known and (graph := self._translated(actual)):
+            masks = zip(graph.inputs[len(actual) :], graph.draws, strict=True)
+            known = self._masks = {actual: [(mask.shape, *what) for mask, what in masks]}
+        return [*arrays, *(draw(*mask) for mask in known.get(actual, ()))]
 
     def run(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
         """Returns the outputs, and the source of the variant that gave them, if it was kept."""
@@ -215,7 +229,7 @@ class Segment:
 
     def _add(self, variant: Compiled) -> None:
         with self._lock:
-            self.random_keys = len(variant.plan.inputs) - len(self.source.inputs)
+            self.draws = bool(variant.plan.draws)
             self.variants[:] = [variant, *self.variants[: MAX_VARIANTS - 1]]
             if not self._runner:
                 self.dispatcher.set_executables([v.executable for v in self.variants])

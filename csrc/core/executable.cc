@@ -26,7 +26,8 @@ Executable::~Executable() {
   device_->trim();
 }
 
-bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate) {
+bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                         const DrawMask& draw) {
   std::optional<DimValues> dims = DimValues::evaluate(plan_, inputs);
   if (!dims) return false;
 
@@ -35,6 +36,10 @@ bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput
     std::vector<void*> sources, results;
     sources.reserve(inputs.size());
     for (const Tensor& input : inputs) sources.push_back(input.data);
+    for (size_t mask = 0; sources.size() < plan_.inputs.size(); ++mask) {
+      const Dims shape = instance->dims()[plan_.inputs[sources.size()].shape];
+      sources.push_back(draw(plan_.draws[mask], shape));
+    }
     for (const TensorType& type : plan_.outputs) {
       results.push_back(allocate(results.size(), type.dtype, instance->dims()[type.shape]));
     }

@@ -30,7 +30,9 @@ class Executable {
   ~Executable();
 
   // False when the plan was not made for these inputs. Throws KernelUnavailable.
-  bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
+  // It calls `draw` for each mask, in order, unless the masks are among the inputs already.
+  bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+               const DrawMask& draw = {});
 
   void time_steps(bool on) { timed_ = on; }
   Statistics statistics() const;

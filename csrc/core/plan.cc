@@ -45,9 +45,10 @@ int64_t execute(const DimInstruction& instruction, const Dims& earlier,
 }  // namespace
 
 std::optional<DimValues> DimValues::evaluate(const Plan& plan, const std::vector<Tensor>& inputs) {
+  const size_t undrawn = plan.inputs.size() - inputs.size();
+  if (undrawn != 0 && undrawn != plan.draws.size()) return std::nullopt;
   auto all_inputs = [&](auto matches) {
-    return std::equal(inputs.begin(), inputs.end(), plan.inputs.begin(), plan.inputs.end(),
-                      matches);
+    return std::equal(inputs.begin(), inputs.end(), plan.inputs.begin(), matches);
   };
   if (!all_inputs([](const Tensor& input, const TensorType& type) {
         return input.dtype == type.dtype && input.shape.size() == type.shape.size();

@@ -65,6 +65,7 @@ struct Plan {
   std::vector<DimInstruction> dims;
   std::vector<DimId> nonnegative;  // what the compiler assumed of the sizes
   std::vector<TensorType> inputs;
+  std::vector<Draw> draws;  // the last inputs are these masks
   std::vector<TensorType> outputs;
   std::vector<size_t> updated;  // the inputs that a run overwrites
   std::vector<Constant> constants;
@@ -75,7 +76,7 @@ struct Plan {
 // The value of each of a plan's dims, for one set of inputs.
 class DimValues {
  public:
-  // Empty when the plan was not made for these inputs.
+  // Empty when the plan was not made for these inputs, which may stop short of the masks.
   static std::optional<DimValues> evaluate(const Plan& plan, const std::vector<Tensor>& inputs);
 
   int64_t operator[](DimId id) const { return values_[id]; }

@@ -34,6 +34,15 @@ struct Tensor {
 // The caller owns the results too, so nothing is copied on the way out.
 using AllocateOutput = std::function<void*(size_t index, DType dtype, const Dims& shape)>;
 
+// A dropout mask, whose elements are false with this probability. A seed of 0 is none.
+struct Draw {
+  double probability;
+  int64_t seed;
+};
+
+// The caller owns the generator, and the mask's memory until the run ends.
+using DrawMask = std::function<void*(const Draw& draw, const Dims& shape)>;
+
 class Runnable {
  public:
   virtual ~Runnable() = default;
@@ -41,7 +50,7 @@ class Runnable {
   // Throws std::invalid_argument when the inputs are at fault. No input has been written then.
   // With `op_by_op`, the caller has to see every op's result, so fused code will not do.
   virtual void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
-                   bool op_by_op) = 0;
+                   const DrawMask& draw, bool op_by_op) = 0;
 };
 
 // Names the Python capsule that carries a std::shared_ptr<Runnable> between libraries.

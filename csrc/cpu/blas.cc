@@ -105,7 +105,8 @@ class IntegerProduct : public Kernel {
  private:
   static double largest(const T* first, int64_t count) {
     T low = 0, high = 0;
-    for (int64_t i = 0; i < count; ++i) low = std::min(low, first[i]), high = std::max(high, first[i]);
+    for (int64_t i = 0; i < count; ++i)
+      low = std::min(low, first[i]), high = std::max(high, first[i]);
     return std::max(-double(low), double(high));
   }
 

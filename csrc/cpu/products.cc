@@ -16,13 +16,14 @@ bool is_contiguous(const Layout& matrix, int axis) {
 
 // Adds some `terms` of the product to the tile at `row` and `column`. `b` lies by rows.
 template <int kLanes, int kHeight, int kWidth>
-BRIDGE_INLINE inline void add_rows(Tile<kLanes, kHeight, kWidth>& tile, const Matrix a, const Matrix b,
-                                   int64_t row, int64_t column, const Range terms) {
+BRIDGE_INLINE inline void add_rows(Tile<kLanes, kHeight, kWidth>& tile, const Matrix a,
+                                   const Matrix b, int64_t row, int64_t column, const Range terms) {
   const auto add = [&](int64_t in_last) BRIDGE_INLINE {
     for (int64_t k = terms.first; k < terms.first + terms.count; ++k) {
       __builtin_prefetch(b.at(k, 0) + column + kColumns, 0, 2);  // for a later tile
       tile.add_outer([&](int i) BRIDGE_INLINE { return *a.at(row + i, k); },
-                     [&](int j) BRIDGE_INLINE { return b.at(k, 0) + column + j * kLanes; }, in_last);
+                     [&](int j) BRIDGE_INLINE { return b.at(k, 0) + column + j * kLanes; },
+                     in_last);
     }
   };
   const int64_t rest = b.columns - column - (kWidth - 1) * kLanes;
@@ -256,28 +257,31 @@ class InStacks : public Kernel {
       return Matrix{static_cast<float*>(operands[stack.slot]) + stack.offset(n), stack.rows,
                     stack.columns, stack.down, stack.across};
     };
-    parallel_for(out_.count, out_.count * a_.rows * thread_floats_, [&](int64_t begin, int64_t end) {
-      float* const panels = reinterpret_cast<float*>(scratch) + omp_get_thread_num() * thread_floats_;
-      vectorised([&](auto lanes) BRIDGE_INLINE {
-        for (int64_t n = begin; n < end; ++n) {
-          const Matrix a = matrix(a_, n), b = matrix(b_, n), out = matrix(out_, n);
-          const bool is_packed = b.across != 1 || a.rows > kRows;  // else it is read only once
-          if (is_packed) pack<lanes>(b, panels);
-          for_each_tile<lanes>(
-              a.rows, out.columns, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
-                if (is_packed) {
-                  tile.add_products([&](int i, int64_t k) BRIDGE_INLINE { return *a.at(row + i, k); },
-                                  {panels, a.columns * kPanel, column}, a.columns);
-                } else {
-                  add_rows(tile, a, b, row, column, {0, a.columns});
-                }
-                tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
-                  tile.store(out.at(row + i, 0) + column + j, y, out.columns - column - j);
-                });
-              });
-        }
-      });
-    });
+    parallel_for(
+        out_.count, out_.count * a_.rows * thread_floats_, [&](int64_t begin, int64_t end) {
+          float* const panels =
+              reinterpret_cast<float*>(scratch) + omp_get_thread_num() * thread_floats_;
+          vectorised([&](auto lanes) BRIDGE_INLINE {
+            for (int64_t n = begin; n < end; ++n) {
+              const Matrix a = matrix(a_, n), b = matrix(b_, n), out = matrix(out_, n);
+              const bool is_packed = b.across != 1 || a.rows > kRows;  // else it is read only once
+              if (is_packed) pack<lanes>(b, panels);
+              for_each_tile<lanes>(
+                  a.rows, out.columns, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
+                    if (is_packed) {
+                      tile.add_products([&](int i, int64_t k)
+                                            BRIDGE_INLINE { return *a.at(row + i, k); },
+                                        {panels, a.columns * kPanel, column}, a.columns);
+                    } else {
+                      add_rows(tile, a, b, row, column, {0, a.columns});
+                    }
+                    tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
+                      tile.store(out.at(row + i, 0) + column + j, y, out.columns - column - j);
+                    });
+                  });
+            }
+          });
+        });
   }
 
  private:
@@ -291,7 +295,8 @@ class InStacks : public Kernel {
 std::unique_ptr<Kernel> own_product(const KernelSpec& spec) {
   const Layout a = spec.operand("a"), b = spec.operand("b"), out = spec.operand("out");
   if (a.dtype != DType::kFloat32 || b.dtype != DType::kFloat32) return nullptr;
-  if (out.shape.size() > 2) return InStacks::suits(spec) ? std::make_unique<InStacks>(spec) : nullptr;
+  if (out.shape.size() > 2)
+    return InStacks::suits(spec) ? std::make_unique<InStacks>(spec) : nullptr;
   if (b.constant) return nullptr;  // oneDNN packs it only once
   const auto bias = spec.optional_operand("bias");
   const bool has_gaps = out.shape[0] > 1 && out.strides[0] != out.shape[1];

@@ -44,7 +44,8 @@ class ScatterRows : public Kernel {
         rows_(spec.operand("rows")),
         updates_(spec.operand("updates")),
         out_(spec.operand("out")),
-        update_(spec.setting<int64_t>("accumulate") ? for_type<true>(out_.dtype) : for_type<false>(out_.dtype)) {}
+        update_(spec.setting<int64_t>("accumulate") ? for_type<true>(out_.dtype)
+                                                    : for_type<false>(out_.dtype)) {}
 
   // Each thread owns a range of the output's rows, so the order of additions never varies.
   void run(void* const* operands, std::byte*) override {

@@ -77,7 +77,8 @@ class Argsort : public Kernel {
     parallel_for(size / length, size * kWorkPerElement, [&](int64_t begin, int64_t end) {
       std::byte* const own = scratch + omp_get_thread_num() * length * sizeof(Entry<int64_t>);
       for (int64_t row = begin; row < end; ++row) {
-        rank_row_(operands[x_.slot], row, length, count, descending_, method_, own, out + row * count);
+        rank_row_(operands[x_.slot], row, length, count, descending_, method_, own,
+                  out + row * count);
       }
     });
   }

@@ -4,10 +4,10 @@
 namespace bridge {
 namespace {
 
-std::shared_ptr<Caller> make_caller(const py::capsule& capsule, int random_keys) {
+std::shared_ptr<Caller> make_caller(const py::capsule& capsule) {
   void* held = PyCapsule_GetPointer(capsule.ptr(), kRunnableCapsule);
   if (!held) throw py::error_already_set();
-  return std::make_shared<Caller>(*static_cast<std::shared_ptr<Runnable>*>(held), random_keys);
+  return std::make_shared<Caller>(*static_cast<std::shared_ptr<Runnable>*>(held));
 }
 
 // Paddle's own conversion would turn a tensor with no elements into None.

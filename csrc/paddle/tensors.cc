@@ -1,9 +1,7 @@
 #include "paddle/tensors.h"
 
-#include <random>
-
 #include "paddle/common/flags.h"
-#include "paddle/phi/core/generator.h"
+#include "paddle/masks.h"
 
 COMMON_DECLARE_bool(check_nan_inf);
 
@@ -47,7 +45,7 @@ phi::DenseTensor& dense(const paddle::Tensor& tensor) {
 std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
                                         size_t first_state) const {
   std::vector<Tensor> inputs;
-  inputs.reserve(operands.size() + random_keys_);
+  inputs.reserve(operands.size());
   for (paddle::Tensor& operand : operands) {
     if (!operand.defined()) continue;
     if (dense(operand).initialized()) {
@@ -66,12 +64,12 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
     inputs.push_back({data, from_paddle(tensor.dtype()), common::vectorize(tensor.dims())});
   }
 
-  // Randomness comes from Paddle's generator, so that seeding and restoring it work as ever.
-  std::vector<uint64_t> keys(random_keys_);
-  for (uint64_t& key : keys) {
-    key = (*phi::GetCPURandomEngine(0))();
-    inputs.push_back({&key, DType::kInt64, {}});
-  }
+  std::vector<std::shared_ptr<phi::Allocation>> masks;
+  const auto draw = [&](const Draw& what, const Dims& shape) {
+    void* const mask = masks.emplace_back(pool_->allocate(product(shape)))->ptr();
+    draw_mask(what, static_cast<uint8_t*>(mask), product(shape));
+    return mask;
+  };
 
   std::vector<paddle::Tensor> results;
   const auto allocate = [&](size_t index, DType dtype, const Dims& shape) {
@@ -79,7 +77,7 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
     results[index] = empty(*pool_, dtype, shape);
     return product(shape) > 0 ? results[index].data() : nullptr;
   };
-  runnable_->run(inputs, allocate, FLAGS_check_nan_inf);
+  runnable_->run(inputs, allocate, draw, FLAGS_check_nan_inf);
   return results;
 }
 

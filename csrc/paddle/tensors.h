@@ -17,15 +17,13 @@ phi::DenseTensor& dense(const paddle::Tensor& tensor);
 // Lives as long as the Python segment that it was made for.
 class Caller {
  public:
-  Caller(std::shared_ptr<Runnable> runnable, int random_keys)
-      : runnable_(std::move(runnable)), random_keys_(random_keys) {}
+  explicit Caller(std::shared_ptr<Runnable> runnable) : runnable_(std::move(runnable)) {}
 
   // The operands from `first_state` on may be overwritten. Undefined ones are skipped.
   std::vector<paddle::Tensor> run(std::vector<paddle::Tensor> operands, size_t first_state) const;
 
  private:
   std::shared_ptr<Runnable> runnable_;
-  int random_keys_;
   std::shared_ptr<OutputPool> pool_ = OutputPool::shared();
 };
 

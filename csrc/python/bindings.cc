@@ -49,6 +49,7 @@ void bind_plan(py::module_& module) {
   using Ids = std::vector<DimId>;
   py::class_<DimInstruction>(module, "DimInstruction", kLocal)
       .def(py::init<Op, int64_t, int64_t>());
+  py::class_<Draw>(module, "Draw", kLocal).def(py::init<double, int64_t>());
   py::class_<TensorType>(module, "TensorType", kLocal).def(py::init<DType, Ids>());
   py::class_<Buffer>(module, "Buffer", kLocal)
       .def(py::init<Buffer::Home, size_t, DimId, size_t, size_t>());
@@ -62,6 +63,7 @@ void bind_plan(py::module_& module) {
       .def_readwrite("dims", &Plan::dims)
       .def_readwrite("nonnegative", &Plan::nonnegative)
       .def_readwrite("inputs", &Plan::inputs)
+      .def_readwrite("draws", &Plan::draws)
       .def_readwrite("outputs", &Plan::outputs)
       .def_readwrite("updated", &Plan::updated)
       .def("add_constant", add_constant, "Keeps the array, which must never change.")

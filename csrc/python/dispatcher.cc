@@ -1,5 +1,6 @@
 #include "python/dispatcher.h"
 
+#include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -38,17 +39,18 @@ void Dispatcher::set_executables(Executables executables) {
 }
 
 void Dispatcher::run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
-                     bool op_by_op) {
-  if (op_by_op || !try_executables(inputs, allocate)) run_in_python(inputs, allocate, op_by_op);
+                     const DrawMask& draw, bool op_by_op) {
+  if (op_by_op || !try_executables(inputs, allocate, draw))
+    run_in_python(inputs, allocate, draw, op_by_op);
 }
 
-bool Dispatcher::try_executables(const std::vector<Tensor>& inputs,
-                                 const AllocateOutput& allocate) {
+bool Dispatcher::try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                                 const DrawMask& draw) {
   const auto executables = std::atomic_load(&executables_);
   const WithoutGil released;
   for (const auto& executable : *executables) {
     try {
-      if (executable->try_run(inputs, allocate)) return true;
+      if (executable->try_run(inputs, allocate, draw)) return true;
     } catch (const KernelUnavailable&) {
       // Another executable may do without that kernel. If none does, Python reports it.
     }
@@ -57,13 +59,16 @@ bool Dispatcher::try_executables(const std::vector<Tensor>& inputs,
 }
 
 void Dispatcher::run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
-                               bool op_by_op) {
+                               const DrawMask& draw, bool op_by_op) {
   const py::gil_scoped_acquire gil;
   try {
     py::list arrays;
     for (const Tensor& input : inputs) arrays.append(as_array(input));
+    const py::cpp_function draw_array([&](const Dims& shape, double probability, int64_t seed) {
+      return as_array({draw({probability, seed}, shape), DType::kBool, shape});
+    });
     size_t index = 0;
-    for (const py::handle result : on_miss_(arrays, op_by_op)) {
+    for (const py::handle result : on_miss_(arrays, draw_array, op_by_op)) {
       const auto array = result.cast<py::array>();
       const Tensor tensor = as_tensor(array);
       void* output = allocate(index++, tensor.dtype, tensor.shape);

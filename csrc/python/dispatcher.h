@@ -9,20 +9,22 @@ namespace bridge {
 
 class Dispatcher : public Runnable {
  public:
-  // `on_miss(arrays, op_by_op)` must return the outputs, or raise ValueError.
+  // `on_miss(arrays, draw, op_by_op)` must return the outputs, or raise ValueError. It can get a
+  // mask from `draw(shape, probability, seed)`.
   explicit Dispatcher(pybind11::function on_miss) : on_miss_(std::move(on_miss)) {}
   ~Dispatcher() override;
 
   void set_executables(std::vector<std::shared_ptr<Executable>> executables);
-  void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+  void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate, const DrawMask& draw,
            bool op_by_op) override;
 
  private:
   using Executables = std::vector<std::shared_ptr<Executable>>;
 
-  bool try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate);
+  bool try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                       const DrawMask& draw);
   void run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
-                     bool op_by_op);
+                     const DrawMask& draw, bool op_by_op);
 
   pybind11::function on_miss_;
   std::shared_ptr<const Executables> executables_ = std::make_shared<Executables>();

@@ -181,19 +181,13 @@ def with_dropout():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recompute_draws_the_same_masks_twice(reentrant):
-    model, x = with_dropout(), tensor(8, 256, stop_gradient=False)
+    def scenario():
+        model, x = with_dropout(), tensor(8, 256, stop_gradient=False)
+        losses = [model(x).square().sum()]
+        losses += [recompute(model, x, use_reentrant=reentrant).square().sum() for _ in range(3)]
+        return [loss.backward() or gradients(model) for loss in losses]
 
-    def steps(call):
-        paddle.seed(0)
-        return [call(x).square().sum().backward() or gradients(model) for _ in range(3)]
-
-    with bridged():
-        recomputed, plain = (
-            steps(lambda x: recompute(model, x, use_reentrant=reentrant)),
-            steps(model),
-        )
-    for ours, theirs in zip(*map(paddle.utils.flatten, (recomputed, plain)), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert "dropout" in assert_same_as_paddle(scenario).offloaded
 
 
 def test_recompute_of_an_lstm_with_dropout():
@@ -209,7 +203,7 @@ def test_recompute_of_an_lstm_with_dropout():
         model, x = Recurrent(), tensor(2, 3, 8, stop_gradient=False)
         return [recompute(model, x).square().sum().backward() or gradients(model) for _ in range(3)]
 
-    assert "draws random numbers" in reasons(assert_same_as_paddle(scenario))
+    assert "rnn" in assert_same_as_paddle(scenario).offloaded
 
 
 def penalty(critic, x):
@@ -246,11 +240,22 @@ def test_second_order_gradients_of_weights():
 
 
 def test_a_differentiable_gradient_uses_the_masks_that_the_engine_drew():
-    with bridged():
+    class Masked(nn.Layer):
+        """Paddle cannot differentiate the gradient of dropout itself."""
+
+        def __init__(self):
+            super().__init__()
+            self.body = mlp()
+
+        def forward(self, x):
+            return self.body(x * nn.functional.dropout(paddle.ones_like(x)))
+
+    with bridged() as activity:
         x = tensor(8, 256, stop_gradient=False)
-        loss = with_dropout()(x).square().sum()
+        loss = Masked()(x).square().sum()
         [from_engine] = paddle.grad(loss, x, retain_graph=True)
         [repeated] = paddle.grad(loss, x, create_graph=True)
+    assert "dropout" in activity.offloaded
     assert not repeated.stop_gradient
     assert paddle.allclose(repeated, from_engine, atol=1e-5)
 
@@ -271,7 +276,7 @@ def test_masks_do_not_depend_on_whether_a_call_is_captured(mode):
         state = paddle.get_rng_state()
         with paddle.no_grad():
             eager = model(x).numpy()
-        assert activity.offloaded in ([], ["dropout"])
+        assert not activity.offloaded
         paddle.set_rng_state(state)
         captured, different = model(x).numpy(), model(x).numpy()
         assert "dropout_grad" in activity.offloaded

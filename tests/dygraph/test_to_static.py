@@ -140,6 +140,23 @@ def test_an_lstm_with_another_op_left_to_paddle():
     assert {"rnn", "rnn_grad"} <= {op for op, _ in activity.fallbacks}
 
 
+@pytest.mark.parametrize("full_graph", [True, False], ids=["AST", "SOT"])
+def test_dropout_has_paddles_masks(full_graph):
+    class Dropping(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.body, self.dropout = mlp(), nn.Dropout(0.2)
+
+        def forward(self, x):
+            return self.dropout(self.body(self.dropout(x * 2 + 1)))
+
+    def scenario():
+        model = paddle.jit.to_static(Dropping(), full_graph=full_graph)
+        return [differentiated(model, tensor(8, 256)) for _ in range(2)], paddle.rand([3])
+
+    assert "dropout" in assert_same_as_paddle(scenario).offloaded
+
+
 def test_sot_with_a_graph_break():
     class Chatty(nn.Layer):
         def __init__(self):

@@ -298,13 +298,14 @@ def test_a_saved_model_runs(tmp_path):
     assert_one_segment(activity)
 
 
-def test_dropout_has_the_same_mask_both_ways():
+def test_dropout_has_paddles_mask_both_ways():
     def network(x):
         return op("dropout", {"X": x}, "Out Mask", dropout_prob=0.25)
 
+    expected, _ = with_gradients(network, X).start().run()
     with bridged():
         out, gradient = with_gradients(network, X).start().run()
-    assert (out == 0).mean() == pytest.approx(0.25, abs=0.03)
+    np.testing.assert_array_equal(out, expected)
     np.testing.assert_allclose(gradient, np.where(out == 0, 0, np.cos(X["x"])), atol=1e-6)
 
 

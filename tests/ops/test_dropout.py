@@ -20,15 +20,6 @@ CASES = [
 test_op = optest.table(CASES)
 
 
-def masks(p=0.5, shape=(64, 64), seed=0):
-    """A program that drops from ones twice."""
-
-    def build(x):
-        return [paddle._C_ops.dropout(x, None, p, False, "", seed, bool(seed)) for _ in range(2)]
-
-    return Program(build, {"x": np.ones(shape, "float32")}, dynamic=True)
-
-
 @pytest.mark.parametrize(("mode", "scale"), [("upscale_in_train", 1.25), ("downscale_in_infer", 1)])
 def test_gradient_has_the_mask_and_the_scale_of_the_result(mode, scale):
     def build(x):
@@ -44,33 +35,48 @@ def test_gradient_has_the_mask_and_the_scale_of_the_result(mode, scale):
     check_graph(*calls[0])
 
 
-def test_each_op_and_run_has_its_own_mask_and_the_seed_decides_all():
-    def four_masks(seed):
-        session = masks().start(seed)
-        return [mask.tobytes() for _ in range(2) for mask in session.run()]
+def assert_same_draws(program, feeds=({},) * 2, **options):
+    """The generator must also be left where Paddle leaves it."""
 
-    with bridged():
-        first, again, other = map(four_masks, (1, 1, 2))
-    assert first == again
-    assert len({*first, *other}) == 8
+    def history():
+        session = program.start(seed=3)
+        return [*(x for feed in feeds for x in session.run(**feed)), paddle.rand([4]).numpy()]
 
-
-def test_a_fixed_seed_fixes_the_mask():
-    with bridged():
-        first, again, other = (masks(seed=s).start(i).run()[0] for i, s in enumerate((5, 5, 6)))
-    np.testing.assert_array_equal(first, again)
-    assert 0.45 < np.mean(first == other) < 0.55
+    expected = history()
+    with bridged(**options) as activity:
+        actual = history()
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair)
+    assert "dropout" in activity.offloaded
+    return activity
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5])
-def test_elements_are_dropped_independently(p):
-    size = 1 << 18
-    with bridged():
-        drawn = masks(p, (size,)).start().run()
-    a, b = ((1 - p - mask.astype("float64")) / np.sqrt(p * (1 - p)) for mask in drawn)
-    assert max(abs(a.sum()), abs(b.sum())) < 4 * np.sqrt(size)
-    # At every lag, in standard deviations. The largest of so many normal draws is near 4.8.
-    spectrum = np.fft.rfft(a)
-    for other in (a, b):
-        correlations = np.fft.irfft(spectrum * np.fft.rfft(other).conj()) / np.sqrt(size)
-        assert np.abs(correlations[other is a : size // 2]).max() < 6
+def ones(*shape):
+    return {"x": np.ones(shape, "float32")}
+
+
+@pytest.mark.parametrize("p", [0.0, 1e-6, 0.1, 0.5, 0.999, 1.0])
+@pytest.mark.parametrize("seed", [0, 5])
+def test_masks_are_paddles_at_every_size(p, seed):
+    def build(x):
+        drawn = [paddle._C_ops.dropout(x, None, p, False, "", seed, bool(seed)) for _ in range(3)]
+        return drawn[1:]  # the first is drawn though nobody reads it
+
+    feeds = [ones(rows, 13) for rows in (24, 1, 0, 20_000, 7)]
+    assert_same_draws(Program(build, feeds[0], dynamic=True), feeds)
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_call_that_needs_a_new_plan_draws_once(check):
+    program = Program(lambda x, y: F.dropout(x + y), ones(3, 9) | {"y": ones(3, 9)["x"]}, True)
+    assert_same_draws(program, [{}, ones(1, 9), ones(1, 9)], check=check)
+
+
+def test_masks_keep_their_place_among_the_draws_of_paddles_own_ops():
+    def build(x):
+        first, noise = F.dropout(x.exp()), paddle.rand([9000])
+        return first, noise, F.dropout(x), paddle.randn([3]), F.dropout(x * 2)
+
+    # Paddle's threads would otherwise race for the generator.
+    with paddle.base.framework.flag_guard("FLAGS_new_executor_sequential_run", True):
+        assert len(assert_same_draws(Program(build, ones(9000)), strict=False).segments) == 3

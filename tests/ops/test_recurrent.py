@@ -189,7 +189,7 @@ def test_cells_saturate_and_keep_nan():
 
 @pytest.mark.parametrize("deny", ["", "multiply"], ids=["one segment", "two"])
 def test_dropout_between_layers_has_the_same_masks_both_ways(deny):
-    """With identity weights, the output and the gradient each show the masks' product."""
+    """With identity weights, the output and the gradient each show the layers' one mask."""
 
     def build(x):
         x.stop_gradient = False
@@ -201,10 +201,12 @@ def test_dropout_between_layers_has_the_same_masks_both_ways(deny):
         out = network(x)[0]
         return out, *paddle.static.gradients((out * out).sum(), x)
 
-    session = Program(build, {"x": np.ones((10, 25, 40), "float32")}).start()
+    program = Program(build, {"x": np.ones((10, 25, 40), "float32")})
+    expected, _ = program.start(seed=3).run()
+    session = program.start(seed=3)
     with bridged(deny=deny):
         (out, gradient), (next_out, _) = session.run(), session.run()
     np.testing.assert_allclose(np.unique(out), [0, 1 / 0.8**2])
-    assert (out > 0).mean() == pytest.approx(0.8**2, abs=0.02)
+    assert_close(out, expected)
     assert_close(gradient, 2 * out * out)
     assert (out != next_out).any()

@@ -37,7 +37,7 @@ def trace(function, *types, updates=None):
     results = tuple(results) if isinstance(results, tuple | list) else (results,)
     updates = updates or {}
     return ir.Graph(
-        inputs=(*inputs, *traced.random_keys),
+        inputs=(*inputs, *traced.masks),
         outputs=tuple(r for i, r in enumerate(results) if i not in updates.values()),
         updates={position: results[i] for position, i in updates.items()},
         checks=tuple(traced.checks),

@@ -119,7 +119,8 @@ def recorded_calls():
         [variant], backend = segment.variants, segment._backend
         build, inputs, *_ = segment.source
 
-        def spy(arrays, op_by_op):
+        def spy(arrays, draw, op_by_op):
+            arrays = segment.with_masks(arrays, draw)
             copies = [array.copy() for array in arrays]
             used, outputs = graph, variant.run(arrays)
             if outputs is None:

@@ -72,11 +72,12 @@ def of_training_step(workload, shape):
         return loss
 
     def only_record(segment, graph):
-        def record(arrays, op_by_op):
+        def record(arrays, draw, op_by_op):
+            arrays = segment.with_masks(arrays, draw)
             found.append(Recording(workload, graph, [array.copy() for array in arrays]))
             raise ValueError("recorded")
 
-        segment.random_keys = len(graph.inputs) - len(segment.source.inputs)
+        segment.draws = bool(graph.draws)
         segment.dispatcher = segment._backend.native.Dispatcher(record)
 
     session = Program(build, {"x": x, "y": y}).start()

@@ -79,7 +79,7 @@ def _key(*question: object) -> str:
 @functools.cache
 def _recipe() -> bytes:
     """All else that decides the machine code: LLVM's version, and the source that drives it."""
-    return llvmlite.__version__.encode() + Path(__file__).with_name("compiler.py").read_bytes()
+    return str(llvmlite.__version__).encode() + Path(__file__).with_name("compiler.py").read_bytes()
 
 
 def _cached(key: str, ask: Callable[[ModuleType], bytes]) -> bytes:

@@ -19,10 +19,9 @@ from ..engine_op import Gradients, Tensor
 from ..offload import require_kernels
 from . import tape
 from .joint import Differentiated, Joint
-from .refusal import Refusal
 
-# Computes a call's results again with Paddle's ops, given the random keys that it drew.
-Repeat: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+# Computes a call's results again with Paddle's ops.
+Repeat: TypeAlias = Callable[[], Sequence[Tensor]]
 
 Backward: TypeAlias = Callable[[Gradients], Gradients]
 
@@ -30,7 +29,7 @@ Backward: TypeAlias = Callable[[Gradients], Gradients]
 class _Variants:
     """Sizes that break a plan's assumptions get a forward graph, and a backward one, of their own.
 
-    A forward graph ends by giving its random keys, and an empty tensor whose shape is its number.
+    A forward graph ends by giving an empty tensor whose shape is its number.
     """
 
     def __init__(self, joint: Joint, compiler: Compiler) -> None:
@@ -47,8 +46,7 @@ class _Variants:
         halves = split(graph, joint.results, len(joint.seeded), joint.lasting, backend, skip)
         label = ir.full((0, len(self.halves)), 0, DType.uint8)
         self.halves.append(halves)
-        keys = halves.forward.inputs[len(specs) :]
-        return replace(halves.forward, outputs=(*halves.forward.outputs, *keys, label))
+        return replace(halves.forward, outputs=(*halves.forward.outputs, label))
 
     def backward(self, variant: int, absent: tuple[int, ...]) -> tuple[Segment, list[int]]:
         """Returns the backward segment, and which of the gradients it gives.
@@ -65,14 +63,12 @@ class _Variants:
 
 
 class Function:
-    def __init__(self, source: Differentiated, entry_point: str, may_draw: bool = True) -> None:
+    def __init__(self, source: Differentiated, entry_point: str) -> None:
         """Raises Declined or Refusal unless the engine can run all of it."""
         compiler = Compiler(entry_point)
         self.joint = joint = Joint(source, compiler.settings)
         self.variants = _Variants(joint, compiler)
         graph = self.variants.forward(joint.specs)
-        if not may_draw and _drawing_ops(graph, len(joint.specs)) - {"dropout"}:
-            raise Refusal("it draws random numbers, and `recompute` may need the same again")
         self.forward = compiler.segment(Source(self.variants.forward, joint.specs), graph)
         self.faulty = False  # a backward pass could not be compiled
         self.overwritten = [(joint.read + joint.state)[position] for position in graph.updates]
@@ -88,12 +84,11 @@ class Function:
         outputs = engine_op.run(self.forward, read, [inputs[i] for i in joint.state])
         if not joint.seeded:
             return outputs
-        variant, first_key = outputs[-1].shape[1], -1 - self.forward.random_keys
-        results, saved = outputs[: joint.results], outputs[joint.results : first_key]
-        again = repeat and functools.partial(repeat, outputs[first_key:-1])
+        variant = outputs[-1].shape[1]
+        results, saved = outputs[: joint.results], outputs[joint.results : -1]
         borrowed = [read[i] for i in self.variants.halves[variant].borrowed]
         sources = [inputs[i] for i in joint.differentiated]
-        call = _Call(self, variant, sources, borrowed, saved, again)
+        call = _Call(self, variant, sources, borrowed, saved, repeat)
         seeded = [results[i] for i in joint.seeded]
         backward = _with_zero_seeds(call.backward, seeded) if joint.is_program else call.backward
         taped = engine_op.on_tape(sources, seeded, backward)
@@ -112,7 +107,7 @@ class _Call:
         sources: list[Tensor],
         borrowed: list[Tensor],
         saved: list[Tensor],
-        repeat: Callable[[], Sequence[Tensor]] | None,
+        repeat: Repeat | None,
     ) -> None:
         self._function, self._variant, self._sources = function, variant, sources
         self._borrowed, self._saved, self._repeat = borrowed, saved, repeat
@@ -146,7 +141,7 @@ class _Call:
         found = dict(zip(remaining, outputs, strict=True))
         return [found.get(i) for i in range(len(self._sources))]
 
-    def _seeded(self, repeat: Callable[[], Sequence[Tensor]], seeds: Gradients) -> tape.Seeded:
+    def _seeded(self, repeat: Repeat, seeds: Gradients) -> tape.Seeded:
         results, pairs = repeat(), zip(self._function.joint.seeded, seeds, strict=True)
         return [(results[i], seed) for i, seed in pairs if seed is not None]
 
@@ -160,12 +155,6 @@ def _with_zero_seeds(backward: Backward, results: Sequence[Tensor]) -> Backward:
         return backward([paddle.zeros(*type_) if seed is None else seed for seed, type_ in pairs])
 
     return complete
-
-
-def _drawing_ops(graph: Graph, first_key: int) -> set[str]:
-    keys = set(graph.inputs[first_key:])
-    readers = (node for node in graph.nodes if not keys.isdisjoint(node.operands))
-    return {origin.op for node in readers for origin in node.origins}
 
 
 def _differentiable_zeros(like: Tensor) -> Tensor:

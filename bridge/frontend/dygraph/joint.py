@@ -86,7 +86,7 @@ class Joint:
         ]
 
     def graph(self, specs: Sequence[InputSpec]) -> Graph:
-        """From inputs, state, keys and seeds to results and gradients. Raises Declined."""
+        """From inputs, state, masks and seeds to results and gradients. Raises Declined."""
         graph = build_graph(self.cluster, self._constants, specs)
         first_seed = len(graph.outputs) - len(self.seeded)
         return replace(

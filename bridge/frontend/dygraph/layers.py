@@ -52,13 +52,10 @@ class Call:
         self.hollow, self.tensors = hollowed((args, kwargs), paddle.Tensor)
         self.shapes = [tensor.shape for tensor in self.tensors]
         self.differentiated = paddle.is_grad_enabled()
-        # `recompute` runs a layer without gradients, then again inside backward, and needs the
-        # same random numbers. Only dropout draws the same whether captured or not.
-        self.may_draw = self.differentiated and tape.current_pass.get() is None
         self.key: Hashable = (
             repr(self.hollow),
             tuple([(t.dtype, t.stop_gradient, t.ndim) for t in self.tensors]),
-            (self.differentiated, self.may_draw, paddle.get_default_dtype(), flags.current()),
+            (self.differentiated, paddle.get_default_dtype(), flags.current()),
         )
 
 
@@ -152,7 +149,8 @@ class History:
             self._shapes[call.key] = list(map(_widened, self._shapes[call.key], call.shapes))
             return True
         self._shapes[call.key] = list(map(tuple, call.shapes))
-        return not self._traces and call.may_draw and bool(layer.training)
+        is_forward = call.differentiated and tape.current_pass.get() is None
+        return not self._traces and is_forward and bool(layer.training)
 
     def _add(self, layer: Any, call: Call) -> Capture:
         if self._traces >= MAX_CAPTURES and self._hits < self._traces * CALLS_TO_EARN_A_TRACE:
@@ -172,7 +170,7 @@ class History:
                 trace = Trace(layer, call.hollow, call.tensors, shapes, guards)
                 _require_worthwhile(trace, call)
                 require_general(layer, call.hollow, call.tensors, shapes)
-                function = Function(trace.source, ENTRY_POINT, call.may_draw)
+                function = Function(trace.source, ENTRY_POINT)
                 return Capture(
                     call.key, shapes, guards, function, trace.parameters, trace.hollow_result
                 )

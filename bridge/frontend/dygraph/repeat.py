@@ -10,7 +10,6 @@ import paddle
 
 from ...errors import BridgeError
 from ..engine_op import Tensor
-from .dropout import drawing_from
 from .function import Function, Repeat, versions
 from .guards import Guards
 from .nests import filled, hollowed
@@ -27,17 +26,16 @@ def repeater(
     guards: Guards,
 ) -> Repeat:
     versions_then = versions(arguments)
+    generator_then = paddle.get_rng_state("cpu") if function.forward.draws else None
 
-    def repeat(keys: Sequence[Tensor]) -> list[Tensor]:
+    def repeat() -> list[Tensor]:
         if versions(arguments) != versions_then or not guards.hold():
             name = type(layer).__name__
             raise BridgeError(f"a {name} or its input has changed since it was called. {_REMEDY}")
         args, kwargs = filled(hollow_arguments, arguments)
         statistics = [inputs[i] for i in function.overwritten]
-        with paddle.enable_grad(), _preserved(statistics), drawing_from(keys) as unused:
+        with paddle.enable_grad(), _preserved(statistics), _drawing_from(generator_then):
             result = layer.forward(*args, **kwargs)
-        if unused:
-            raise BridgeError(f"a layer's random numbers cannot be drawn again. {_REMEDY}")
         return hollowed(result, paddle.Tensor)[1]
 
     return repeat
@@ -51,3 +49,13 @@ def _preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for tensor, value in zip(tensors, values, strict=True):
             tensor.set_value(value)
+
+
+@contextlib.contextmanager
+def _drawing_from(earlier: Any) -> Iterator[None]:
+    current = paddle.get_rng_state("cpu")
+    paddle.set_rng_state(earlier or current, "cpu")
+    try:
+        yield
+    finally:
+        paddle.set_rng_state(current, "cpu")
