@@ -61,6 +61,15 @@ def sources(*folders: str, suffix: str = "cc") -> list[str]:
     return sorted(str(path) for name in folders for path in Path("csrc", name).glob(f"*.{suffix}"))
 
 
+def as_one_source(folder: str) -> str:
+    """Paddle's headers take several times as long to compile as any file that includes them."""
+    unit = Path("build", "units", f"{folder}.cc")
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    includes = (f'#include "{Path(path).relative_to("csrc")}"\n' for path in sources(folder))
+    unit.write_text("".join(includes), encoding="utf-8")
+    return str(unit)
+
+
 def extension(name: str, folders: list[str], libraries: list[str]) -> Pybind11Extension:
     return Pybind11Extension(
         f"paddle_bridge.{name}",
@@ -78,7 +87,9 @@ CPU_LIBRARIES = ["libiomp5.so", "libdnnl.so.3", "libmvec.so.1"]  # generated loo
 # OpenMP calls must reach libiomp5, as oneDNN's do, so -fopenmp is kept from the linker.
 cpu = extension("_cpu", ["core", "cpu", "onednn", "python"], CPU_LIBRARIES)
 cpu.extra_compile_args += ["-fopenmp"]
-engine_op = extension("_engine_op", ["paddle"], ["libpaddle.so", "libphi_core.so", "libcommon.so"])
+PADDLE_LIBRARIES = ["libpaddle.so", "libphi_core.so", "libcommon.so"]
+engine_op = extension("_engine_op", ["paddle", "eager"], PADDLE_LIBRARIES)
+engine_op.sources = [as_one_source("paddle"), as_one_source("eager")]
 engine_op.define_macros += [("PADDLE_WITH_CUSTOM_KERNEL", None), ("PADDLE_NO_PYTHON", None)]
 engine_op.extra_compile_args += ["-fvisibility=default"]  # Paddle looks its entry point up by name
 

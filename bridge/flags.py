@@ -139,6 +139,7 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
 
 
 _current: Settings | None = None
+_observers: list[Callable[[Settings], None]] = []
 
 
 def current() -> Settings:
@@ -150,6 +151,14 @@ def current() -> Settings:
 def use(settings: Settings) -> None:
     global _current
     _current = settings
+    for observer in _observers:
+        observer(settings)
+
+
+def observe(observer: Callable[[Settings], None]) -> None:
+    """Calls it with the current settings, and again whenever they change."""
+    _observers.append(observer)
+    observer(current())
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import operator
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value
 
-from .registry import Outputs, require, scalar, translates
+from .registry import Number, Outputs, number, require, scalar, translates
 
 MAX_MULTIPLIED_EXPONENT = 8  # for floats, where each multiplication rounds
 
@@ -69,8 +69,8 @@ def add_n(inputs: list[Value]) -> Value:
 
 
 @translates("scale")
-def scale(x: Value, scale: Value, *, bias: float, bias_after_scale: bool) -> Value:
-    factor = scalar(scale, x.dtype)
+def scale(x: Value, scale: Value, *, bias: Number, bias_after_scale: bool) -> Value:
+    factor, bias = scalar(scale, x.dtype), number(bias, x.dtype)
     return x * factor + bias if bias_after_scale else (x + bias) * factor
 
 
@@ -152,8 +152,10 @@ def remainder_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
 
 
 @translates("pow")
-def power(x: Value, *, y: float) -> Value:
+def power(x: Value, *, y: Number) -> Value:
     """The usual exponents need only products and roots, which are many times faster."""
+    if isinstance(y, Value):
+        return elementwise_pow(x, y.astype(x.dtype))
     if not x.dtype.is_float:
         require(y >= 0 and y % 1 == 0, f"integers cannot be raised to the power {y}")
     elif y % 0.5 != 0 or abs(y) > MAX_MULTIPLIED_EXPONENT:
@@ -170,7 +172,10 @@ def power(x: Value, *, y: float) -> Value:
 
 
 @translates("pow_grad")
-def power_grad(x: Value, out_grad: Value, *, y: float) -> Value:
+def power_grad(x: Value, out_grad: Value, *, y: Number) -> Value:
+    if isinstance(y, Value):
+        y = y.astype(x.dtype)
+        return ir.where(ir.equal(y, 0), 0, out_grad * (y * power(x, y=y - 1)))
     return out_grad * (y * power(x, y=y - 1)) if y else ir.full_like(x, 0)
 
 

@@ -6,11 +6,13 @@ from typing import Any
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Bound, Ints, Unsupported, require, scalar, translates
+from .registry import Bound, Ints, Number, Unsupported, number, require, scalar, translates
 
 
 @translates("full")
-def full(*, shape: Ints, value: float, dtype: DType) -> Value:
+def full(*, shape: Shape, value: Number, dtype: DType) -> Value:
+    if isinstance(value, Value):
+        return value.astype(dtype).broadcast_to(shape)
     return ir.full(shape, value, dtype)
 
 
@@ -64,8 +66,8 @@ def _known_number(name: str, operand: Value) -> Any:
         known = ir.known_elements(source) if source.dtype.is_integer else None
     if not known:
         raise Unsupported(f"{name} is known only at run time")
-    number = known[0]
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+    found = known[0]
+    return int(found) if isinstance(found, float) and found.is_integer() else found
 
 
 @translates("arange")
@@ -73,8 +75,8 @@ def arange(start: Bound, end: Bound, step: Value, *, dtype: DType) -> Value:
     first, stop, stride = map(_known_number, ("start", "end", "step"), (start, end, step))
     require(not isinstance(stride, dims.Poly), "step depends on a size")
     ir.expect(stride != 0, "step must not be 0")
-    if any(isinstance(number, float) for number in (first, stop, stride)):
-        fixed = not any(isinstance(number, dims.Poly) for number in (first, stop))
+    if any(isinstance(n, float) for n in (first, stop, stride)):
+        fixed = not any(isinstance(n, dims.Poly) for n in (first, stop))
         require(fixed and dtype.is_float, "fractions need fixed bounds and a float result")
         count: Dim = math.ceil(dtype.round(dtype.round(stop - first) / stride))
     else:
@@ -108,8 +110,8 @@ def assign_out(x: Value, output: Value) -> Value:
 
 
 @translates("increment")
-def increment(x: Value, *, value: float) -> Value:
-    return x + value
+def increment(x: Value, *, value: Number) -> Value:
+    return x + number(value, x.dtype)
 
 
 @translates("numel")

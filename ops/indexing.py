@@ -3,7 +3,7 @@
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Outputs, Unsupported, require, translates
+from .registry import Outputs, Unsupported, corrects_paddle, require, translates
 
 
 def checked(index: Value, size: Dim, *, from_end: bool = True, skip: int | None = None) -> Value:
@@ -94,6 +94,7 @@ def gather(x: Value, index: Value, *, axis: int) -> Value:
 @translates("gather_grad", "index_select_grad")
 def gather_grad(x: Value, index: Value, out_grad: Value, *, axis: int) -> Value:
     axis = x.axis(axis)
+    corrects_paddle(index.rank == 0 and axis > 0, "a scalar index")
     return put(ir.full_like(x, 0), checked(index, x.shape[axis]), out_grad, axis, accumulate=True)
 
 

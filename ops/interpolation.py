@@ -12,7 +12,7 @@ from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims, fused
 
 from . import images
-from .registry import require, translates
+from .registry import corrects_paddle, require, translates
 
 _METHODS = {
     "nearest": "floor",
@@ -119,9 +119,9 @@ def interpolate(
     align_mode: int,
     out_size: Shape = (),
     size_tensor: Shape = (),
-    out_d: int = 0,
-    out_h: int = 0,
-    out_w: int = 0,
+    out_d: Dim = 0,
+    out_h: Dim = 0,
+    out_w: Dim = 0,
     scale: Scales = (),
 ) -> Value:
     require(x.dtype.is_float or interp_method == "nearest", f"the image is {x.dtype}")
@@ -164,6 +164,7 @@ def interpolate_grad(
 ) -> Value:
     x, dy = (images.channels_first(value, data_format) for value in (x, output_grad))
     old, new = x.shape[2:], dy.shape[2:]
+    corrects_paddle(new == (1,), "one pixel")
     scales = _scales(len(old), scale, scale_tensor, overruled=size_tensor)
     resizing = _Resizing(old, new, scales, _METHODS[interp_method], align_corners, align_mode)
     for side in reversed(resizing.sides):

@@ -1,11 +1,11 @@
 """Losses. Paddle builds the simplest from arithmetic, and that of logits is with softmax."""
 
 from paddle_bridge import ir
-from paddle_bridge.ir import DType, Shape, Value
+from paddle_bridge.ir import DType, Shape, Value, fused
 
 from .activation import logsigmoid, sigmoid
 from .indexing import checked
-from .registry import Outputs, require, translates
+from .registry import Outputs, keeps_mistakes, require, translates
 
 LARGEST_CROSS_ENTROPY = 1e20  # Paddle's stand-in for that of a probability of 0
 
@@ -85,6 +85,8 @@ def bce_with_logits_grad(
     slope = sigmoid(x) - label
     if pos_weight:
         slope -= (pos_weight - 1) * sigmoid(-x)
+    elif keeps_mistakes():  # its two terms take different sides of the kink at 0
+        slope -= ir.equal(x, 0).astype(x.dtype)
     return _counting(out_grad * slope, label, normalize, ignore_index)
 
 
@@ -216,3 +218,44 @@ def cross_entropy_grad2(
 ) -> Value:
     classes = _Classes(label, x_shape.shape[:-1], x_shape.rank - 2, ignore_index)
     return classes.amid_zeros(-out_grad.reshape(match_x.shape) / match_x)
+
+
+@translates("warpctc", mistyped=["warpctcgrad"])
+def warpctc(
+    logits: Value, label: Value, logits_length: Value, labels_length: Value, *, blank: int
+) -> Outputs:
+    """The CTC loss of padded sequences. The gradient comes with it."""
+    ir.expect(logits.rank == 3 and label.rank == 2, f"cannot align {logits.type} with {label.type}")
+    (time, batch, classes), longest = logits.shape, label.shape[1]
+    for margin in (blank, classes - 1 - blank):
+        ir.assume_nonnegative(margin, f"the blank {blank} is not a class")
+    label = ir.with_shape(label, (batch, longest), "the label").astype(DType.int64)
+    steps, lengths = (
+        n.reshape([batch]).astype(DType.int64) for n in (logits_length, labels_length)
+    )
+    ir.check((steps < 0) | (steps > time), steps, "an input length must not exceed the input's")
+    ir.check(
+        (lengths < 0) | (lengths > longest), lengths, "a label length must not exceed the label's"
+    )
+    is_used = ir.iota(label.shape, 1) < ir.unsqueeze(lengths, 1)
+    ir.check(
+        is_used & ((label < 0) | (label >= classes)), label, "a label must be one of the classes"
+    )
+    log_probs = fused.log_softmax(logits, axis=2)
+    results = ir.ctc.CTC.node(log_probs, label, steps, lengths, blank=blank).outputs
+    return {"loss": results["loss"].reshape((batch, 1)), "warpctcgrad": results["grad"]}
+
+
+@translates("warpctc_grad")
+def warpctc_grad(
+    logits: Value,
+    logits_length: Value,
+    warpctcgrad: Value,
+    loss_grad: Value,
+    *,
+    norm_by_times: bool,
+) -> Value:
+    scale = ir.along(loss_grad, 1, 3)
+    if norm_by_times:
+        scale /= ir.along(logits_length, 1, 3).astype(scale.dtype)
+    return ir.with_shape(warpctcgrad, logits.shape) * scale

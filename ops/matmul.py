@@ -1,16 +1,17 @@
 """Matrix products."""
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Value, fused
+from paddle_bridge.ir import DType, Value, fused
 from paddle_bridge.ir.fused.linear import as_matrices, matrix_product
 
-from .registry import Outputs, translates
+from .registry import Outputs, corrects_paddle, translates
 
 
 @translates("matmul", "bmm")
 def matmul(
     x: Value, y: Value, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Value:
+    corrects_paddle(x.dtype is DType.int64, "int64")
     product = matrix_product(*as_matrices(x, y, transpose_x, transpose_y))
     *batch, rows, columns = product.shape
     sides = [size for size, operand in ((rows, x), (columns, y)) if operand.rank > 1]

@@ -7,7 +7,7 @@ from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
 from paddle_bridge.ir.fused.normalization import NormOutputs
 
 from . import images
-from .registry import Outputs, Unsupported, require, translates
+from .registry import Outputs, Unsupported, corrects_paddle, keeps_mistakes, require, translates
 
 
 def _asked_for(**libraries: bool) -> tuple[str, ...]:
@@ -85,6 +85,7 @@ def batch_norm_grad(
 ) -> Outputs:
     libraries = _asked_for(onednn=use_onednn, cudnn=use_cudnn)
     x, dy = (images.channels_first(value, data_format) for value in (x, out_grad))
+    corrects_paddle(is_test and trainable_statistics, "scoring by the batch's statistics")
     mean, inv_std = saved_mean, saved_variance
     if frozen := use_global_stats or (is_test and not trainable_statistics):
         if mean_out is None or variance_out is None:
@@ -225,7 +226,13 @@ def group_norm_grad(
 ) -> Outputs:
     x, dy = (images.channels_first(value, data_format) for value in (x, y_grad))
     inv_std = ir.rsqrt(variance + epsilon)
-    grads = _Groups.of_channels(x, groups).gradients(x, dy, mean, inv_std, scale)
+    corrects_paddle(not scale, "a group norm without a weight")
+    split = _Groups.of_channels(x, groups)
+    if scale and keeps_mistakes():  # it recovers `x` from the result, which a weight of 0 has lost
+        centre = mean.reshape((*split.shape[:2], *(1 for _ in split.shape[2:])))
+        is_lost = ir.equal(scale.reshape(split.affine), 0)
+        x = ir.where(is_lost, centre, x.reshape(split.shape)).reshape(x.shape)
+    grads = split.gradients(x, dy, mean, inv_std, scale)
     return grads | {"x_grad": images.in_format(grads["x_grad"], data_format)}
 
 

@@ -1,9 +1,12 @@
 """Parameter updates. Each becomes one loop that overwrites the parameter and its state."""
 
-from paddle_bridge import ir
-from paddle_bridge.ir import Value
+from typing import Any
 
-from .registry import Outputs, require, scalar, translates
+from paddle_bridge import ir
+from paddle_bridge.ir import DType, Value
+
+from .indexing import put, take
+from .registry import Number, Outputs, number, require, scalar, translates
 
 
 def _averaged(old: Value, new: Value, decay: float) -> Value:
@@ -26,7 +29,7 @@ def momentum(
     velocity: Value,
     learning_rate: Value,
     *,
-    mu: float,
+    mu: Number,
     use_nesterov: bool,
     regularization_method: str,
     regularization_coeff: float,
@@ -35,6 +38,7 @@ def momentum(
     require(rescale_grad == 1, "rescale_grad is not supported")
     if regularization_method == "l2_decay":
         grad = grad + param * regularization_coeff
+    mu = number(mu, param.dtype)
     velocity = velocity * mu + grad
     direction = grad + velocity * mu if use_nesterov else velocity
     step = scalar(learning_rate, param.dtype) * direction
@@ -58,7 +62,7 @@ def adam(
     use_global_beta_pow: bool,
     amsgrad: bool = False,
     with_decay: bool = False,
-    coeff: float = 0.0,
+    coeff: Number = 0.0,
     lr_ratio: float = 1.0,
 ) -> Outputs:
     require(lr_ratio == 1, "lr_ratio is not supported")
@@ -68,7 +72,7 @@ def adam(
         for value in (learning_rate, beta1, beta2, epsilon, beta1_pow, beta2_pow)
     )
     if with_decay:
-        param = param - rate * coeff * param
+        param = param - rate * number(coeff, param.dtype) * param
     moment1 = b1 * moment1 + (1 - b1) * grad
     moment2 = spread = b2 * moment2 + (1 - b2) * grad * grad
     if amsgrad and moment2_max:
@@ -83,6 +87,62 @@ def adam(
         "beta1_pow_out": beta1_pow * b1,
         "beta2_pow_out": beta2_pow * b2,
     }
+
+
+@translates("adam_dense_param_sparse_grad")
+def sparse_adam(
+    param: Value,
+    grad: Value,
+    rows: Value,
+    firsts: Value,
+    learning_rate: Value,
+    moment1: Value,
+    moment2: Value,
+    moment2_max: Value | None,
+    beta1_pow: Value,
+    beta2_pow: Value,
+    beta1: Value,
+    beta2: Value,
+    epsilon: Value,
+    *,
+    lazy_mode: bool,
+    use_global_beta_pow: bool,
+    amsgrad: bool,
+) -> Outputs:
+    """`grad` has a row for each of `rows`, and `firsts` says where each of those first appears."""
+    # Unlike the dense kernel, this one advances the powers before it uses them.
+    powers = beta1_pow * scalar(beta1, param.dtype), beta2_pow * scalar(beta2, param.dtype)
+
+    def update(
+        param: Value, grad: Value, first: Value, second: Value, most: Value | None, eps: Value
+    ) -> dict[str, Any]:
+        return dict(adam(
+            param, grad, learning_rate, first, second, most, *powers, beta1, beta2,
+            eps, use_global_beta_pow=use_global_beta_pow, amsgrad=amsgrad,
+        )) | {"beta1_pow_out": powers[0], "beta2_pow_out": powers[1]}  # fmt: skip
+
+    most = moment2_max if amsgrad else None
+    if not lazy_mode:
+        dense = put(ir.full_like(param, 0), rows, grad, 0, accumulate=True)
+        results = update(param, dense, moment1, moment2, most, epsilon)
+        # In a row that has no gradient, Paddle does not scale epsilon by the bias correction.
+        unscaled = scalar(epsilon, param.dtype) / ir.sqrt(1 - scalar(powers[1], param.dtype))
+        coasting = update(param, dense, moment1, moment2, most, unscaled)["param_out"]
+        marks = ir.full([rows.size], True, DType.bool)
+        has_gradient = put(
+            ir.full(param.shape[:1], False, DType.bool), rows, marks, 0, accumulate=False
+        )
+        moved = ir.where(ir.along(has_gradient, 0, param.rank), results["param_out"], coasting)
+        return results | {"param_out": moved}
+    merged = put(ir.full_like(grad, 0), firsts, grad, 0, accumulate=True)
+    weights, first, second = (take(table, rows, 0) for table in (param, moment1, moment2))
+    results = update(weights, merged, first, second, most and take(most, rows, 0), epsilon)
+    once = ir.where(ir.equal(firsts, ir.iota(firsts.shape, 0)), rows, -1)  # -1 is no row
+    tables = {"param": param, "moment1": moment1, "moment2": moment2, "moment2_max": most}
+    for name, table in tables.items():
+        if table:
+            results[f"{name}_out"] = put(table, once, results[f"{name}_out"], 0, accumulate=False)
+    return results
 
 
 @translates("rmsprop", mistyped=["mean_grad_out"])

@@ -8,7 +8,7 @@ from paddle_bridge import ir
 from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
 
 from . import images
-from .registry import Ints, Outputs, translates
+from .registry import Ints, Outputs, corrects_paddle, translates
 
 _EMPTY_MAXIMUM = float(np.finfo(np.float32).min)  # in Paddle, whatever the type
 
@@ -80,6 +80,7 @@ def pool(
         case "max", _Geometry(window, sliding) as geometry:
             out = geometry.floored(fused.max_pool(x, window=window, sliding=sliding))
         case "max", _:
+            corrects_paddle(True, "adaptive maxima")
             out = fused.adaptive_max_pool(x, counts=kernel_size).out
         case _, _Geometry(window, sliding, counted):
             out = fused.avg_pool(x, window=window, sliding=sliding, counted_padding=counted)
@@ -116,6 +117,7 @@ def pool_grad(
         case "max", _Geometry(window, sliding):
             dx = fused.max_pool_grad(x, out, dy, window=window, sliding=sliding)
         case "max", _:
+            corrects_paddle(True, "adaptive maxima")
             index = fused.adaptive_max_pool(x, counts=kernel_size).pixel
             dx = fused.adaptive_max_pool_grad(index, dy, image=image)
         case _, _Geometry(window, sliding, counted):

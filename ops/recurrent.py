@@ -11,7 +11,7 @@ from paddle_bridge.ir import DType, Value, fused
 from paddle_bridge.ir.recurrence import CELLS, RECURRENCE, RECURRENCE_GRAD
 
 from .dropout import dropout_grad, kept_at_random
-from .registry import Outputs, require, translates
+from .registry import Outputs, corrects_paddle, require, translates
 
 _CELL_OF_MODE = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
@@ -242,6 +242,7 @@ def rnn_grad(
 ) -> Outputs:
     """States the forward pass again. In the forward op's segment, the two are merged into one."""
     require(reserve.dtype is DType.bool, "Paddle runs its forward op")
+    corrects_paddle(is_bidirec and sequence_length, "both directions with lengths")
     dropout = _Dropout(reserve if _drops(dropout_prob, num_layers, is_test) else None, dropout_prob)
     network = _Network(
         x, pre_state, weight_list, sequence_length, dropout, mode, num_layers, is_bidirec

@@ -20,6 +20,7 @@ from paddle_bridge.ir import Dim, DType, Shape, Value
 Outputs: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
 Ints: TypeAlias = tuple[int, ...]
 Bound: TypeAlias = Annotated[Value, "its element must be known, or computed from sizes"]
+Number: TypeAlias = float | Value  # an attribute that may be a scalar which changes on each run
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -30,6 +31,19 @@ class Unsupported(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def keeps_mistakes() -> bool:
+    """Whether to give Paddle's result even where it is wrong.
+
+    In dygraph Paddle's own kernels run a step until it is compiled, and the two have to agree.
+    """
+    return ir.trace.current_trace().keeps_mistakes
+
+
+def corrects_paddle(is_wrong: object, case: str) -> None:
+    """Notes a case that the translator gets right and Paddle's kernel does not."""
+    require(not (is_wrong and keeps_mistakes()), f"Paddle's own result for {case} must not change")
 
 
 class Translator:
@@ -51,15 +65,27 @@ class Translator:
         """The parameters that may depend on sizes which are known only at run time."""
         return [name for name, hint in self._hints.items() if hint in (Shape, Dim, Bound)]
 
+    def has(self, name: str) -> bool:
+        return _as_parameter(name) in self.parameters
+
+    def is_operand(self, name: str) -> bool:
+        parameter = self.parameters.get(name)
+        return parameter is not None and parameter.kind is not parameter.KEYWORD_ONLY
+
+    def needs_value_of(self, attribute: str) -> bool:
+        """Whether the attribute has to be known while compiling."""
+        is_attribute = self.has(attribute) and not self.is_operand(attribute)
+        return is_attribute and self._hints[_as_parameter(attribute)] != Number
+
     def __call__(
         self, operands: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Sequence[str]
     ) -> Outputs:
-        """The function may return just its first output."""
+        """The function may return just its first output, or a tuple of them all."""
         for name, operand in operands.items():
             require(
                 operand is None or name in self.parameters, f"the operand {name} is not supported"
             )
-        attrs = {f"{name}_" if iskeyword(name) else name: value for name, value in attrs.items()}
+        attrs = {_as_parameter(name): value for name, value in attrs.items()}
         arguments = {}
         for name, parameter in self.parameters.items():
             hint, operand = self._hints[name], operands.get(name)
@@ -76,7 +102,13 @@ class Translator:
                 dtype = arguments.get(name)
                 require(not isinstance(dtype, str), f"the type {dtype} is not supported")
         result = self.function(**arguments)
-        return result if isinstance(result, Mapping) else {outputs[0]: result}
+        if isinstance(result, Mapping):
+            return result
+        return dict(zip(outputs, result if isinstance(result, tuple) else [result], strict=False))
+
+
+def _as_parameter(attribute: str) -> str:
+    return f"{attribute}_" if iskeyword(attribute) else attribute
 
 
 def _as_attribute(name: str, operand: Value | list[Value], hint: Any) -> Any:
@@ -88,7 +120,7 @@ def _as_attribute(name: str, operand: Value | list[Value], hint: Any) -> Any:
     if hint not in (Shape, Dim):
         fixed = not any(isinstance(element, ir.dims.Poly) for element in elements)
         require(fixed, f"{name} depends on a size that is known only at run time")
-    if hint is not float:
+    if hint not in (float, Number):
         elements = [int(e) if isinstance(e, float) else e for e in elements]
     if hint in (Shape, Ints):
         return tuple(elements)
@@ -132,3 +164,8 @@ def lookup(op: str) -> Translator:
 def scalar(operand: Value, dtype: DType) -> Value:
     """A tensor of one element, ready for arithmetic with tensors of that type."""
     return operand.reshape(()).astype(dtype)
+
+
+def number(attribute: Number, dtype: DType) -> Number:
+    """Likewise for an attribute, which stays a plain number if it is one."""
+    return attribute.astype(dtype) if isinstance(attribute, Value) else attribute

@@ -82,7 +82,7 @@ def expand(x: Value, *, shape: Shape) -> Value:
 
 
 @translates("expand_as")
-def expand_as(x: Value, y: Value | None, *, target_shape: Ints) -> Value:
+def expand_as(x: Value, y: Value | None, *, target_shape: Shape) -> Value:
     return expand(x, shape=y.shape if y else target_shape)
 
 

@@ -158,7 +158,7 @@ def set_value_with_tensor(
 
 @translates("set_value_with_tensor_grad")
 def set_value_with_tensor_grad(
-    values: Value,
+    values: Value | None,
     out_grad: Value,
     *,
     starts: Shape,
@@ -168,12 +168,12 @@ def set_value_with_tensor_grad(
     decrease_axes: Ints,
     none_axes: Ints,
 ) -> Outputs:
-    require(not none_axes or values.size == 1, "None in an index is not supported")
+    require(not (none_axes and values) or values.size == 1, "None in an index is not supported")
     selection = _Selection(out_grad, axes, starts, ends, steps, decrease_axes)
-    written = ir.sum_to(selection.read(out_grad), selection.aligned(values))
+    written = values and ir.sum_to(selection.read(out_grad), selection.aligned(values))
     return {
         "x_grad": selection.write(out_grad, ir.full((), 0, out_grad.dtype)),
-        "values_grad": written.reshape(values.shape),
+        "values_grad": written and values and written.reshape(values.shape),
     }
 
 

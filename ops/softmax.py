@@ -4,9 +4,15 @@ from collections.abc import Callable
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, fused
-from paddle_bridge.ir.fused.softmax import negative_log_likelihood, one_hot, unless_ignored
+from paddle_bridge.ir.fused.softmax import (
+    FLOOR,
+    negative_log_likelihood,
+    one_hot,
+    shifted,
+    unless_ignored,
+)
 
-from .registry import Outputs, require, translates
+from .registry import Outputs, keeps_mistakes, require, translates
 
 _LOG_OF_ZERO = -1e20  # in Paddle's cross entropy of probabilities
 
@@ -27,9 +33,16 @@ def softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
     return _along_axis(fused.softmax_grad, axis, out, out_grad)
 
 
+def _floored(logits: Value, axis: int) -> Value:
+    """Paddle's floor holds for all logits, where the fused ops keep it only for masks."""
+    if not keeps_mistakes() or logits.rank == 0:
+        return logits
+    return ir.maximum(shifted(logits, logits.axis(axis)), FLOOR)
+
+
 @translates("log_softmax")
 def log_softmax(x: Value, *, axis: int) -> Value:
-    return _along_axis(fused.log_softmax, axis, x)
+    return _along_axis(fused.log_softmax, axis, _floored(x, axis))
 
 
 @translates("log_softmax_grad")
@@ -54,7 +67,8 @@ def cross_entropy_with_softmax(
     if not soft_label:
         check_classes(label, input.shape[axis], ignore_index)
     if use_softmax:
-        outputs = fused.softmax_cross_entropy(input, label, axis=axis, ignore_index=ignore_index)
+        logits = _floored(input, axis)
+        outputs = fused.softmax_cross_entropy(logits, label, axis=axis, ignore_index=ignore_index)
         return outputs._asdict()
     logs = ir.maximum(ir.log(input), _LOG_OF_ZERO)
     return {"softmax": input, "loss": negative_log_likelihood(logs, label, axis, ignore_index)}
@@ -73,6 +87,8 @@ def cross_entropy_with_softmax_grad(
 ) -> Value:
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
     axis = softmax.axis(axis)
+    if use_softmax and soft_label and keeps_mistakes():  # it takes the labels to sum to 1
+        return (softmax - label) * loss_grad
     if use_softmax:
         return fused.softmax_cross_entropy_grad(
             softmax, label, loss_grad, axis=axis, ignore_index=ignore_index

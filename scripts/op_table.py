@@ -27,6 +27,10 @@ An in-place form such as `relu_` counts as its plain form. Paddle runs any other
 | Family | With their gradient ops | Alone |
 |---|---|---|
 """
+HIGHER_ORDER = """
+These have gradients of their gradients: {}. Paddle builds those of many others from the ops above.
+`adam` also takes a sparse gradient in dygraph.
+"""
 NOTES = """
 ## Quirks that are kept
 
@@ -45,7 +49,9 @@ Scripts depend on these, so the bridge does as Paddle does:
 
 def forward_of(op: str) -> str:
     """The op itself, unless it is a gradient."""
-    return re.sub(r"_grad(?=\d*$)", "", op)
+    if op == "adam_dense_param_sparse_grad":
+        return "adam"
+    return re.sub(r"(_double|_triple|_grad)?_grad(?=\d*$)", "", op)
 
 
 def family_of(op: str) -> str:
@@ -60,7 +66,8 @@ def listed(ops: Iterable[str]) -> str:
 
 def page() -> str:
     ops = {op for op in TRANSLATORS if not op.startswith("builtin.")}
-    differentiable = {forward_of(op) for op in ops if forward_of(op) != op}
+    higher = {op for op in ops if re.search("_(double|triple|grad)_grad", op)}
+    differentiable = {forward_of(op) for op in ops if forward_of(op) != op and "sparse" not in op}
     forward = set(map(forward_of, ops))
     families = defaultdict(set)
     for op in forward:
@@ -70,7 +77,12 @@ def page() -> str:
         for family, members in sorted(families.items())
     )
     introduction = INTRODUCTION.format(forward=len(forward), backward=len(differentiable))
-    return introduction + "".join(rows) + NOTES
+    return (
+        introduction
+        + "".join(rows)
+        + HIGHER_ORDER.format(listed(set(map(forward_of, higher))))
+        + NOTES
+    )
 
 
 if __name__ == "__main__":

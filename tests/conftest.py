@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -14,6 +15,8 @@ from paddle_bridge import errors, flags  # noqa: E402
 def default_settings():
     errors._given.clear()  # or a fault would warn, and so fail, only the first test to meet it
     flags.use(flags.Settings())
+    if recording := sys.modules.get("paddle_bridge.frontend.eager.native"):
+        recording._settings_ids.clear()  # no test then meets the traces of another
     yield
     flags.use(flags.Settings())
 

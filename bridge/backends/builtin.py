@@ -28,4 +28,11 @@ def scatter_rows(node: Node) -> Request:
     base, rows, updates = (value and dense(value) for value in node.inputs)
     inputs, outputs = {"base": base, "rows": rows, "updates": updates}, {"out": dense(node.out)}
     settings = {"accumulate": int(node.attrs["accumulate"])}
-    return Request("scatter_rows", inputs, outputs, settings=settings, accepts_empty=True)
+    return Request(
+        "scatter_rows",
+        inputs,
+        outputs,
+        settings=settings,
+        accepts_empty=True,
+        in_place=("out", "base"),
+    )

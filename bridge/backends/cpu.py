@@ -8,6 +8,7 @@ from ..codegen.memory import Strided
 from ..errors import warn_once
 from .backend import Backend
 from .blas import BLAS
+from .ctc import CTC
 from .depthwise import DEPTHWISE
 from .library import Call, Library
 from .onednn import ONEDNN
@@ -18,7 +19,7 @@ from .winograd import WINOGRAD
 
 
 class CpuBackend(Backend):
-    library = Library(DEPTHWISE, WINOGRAD, STRIPS, TILES, ONEDNN, BLAS, SCAN)
+    library = Library(DEPTHWISE, WINOGRAD, STRIPS, TILES, ONEDNN, BLAS, SCAN, CTC)
 
     def __init__(self, threads: int, target: Target | None = None, precision: str = "fp32") -> None:
         self.native = native.load_executor()

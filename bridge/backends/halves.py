@@ -113,28 +113,3 @@ class _Cut:
 
 def _rebuilt(node: Node, operand: Callable[[Value], Value]) -> Node:
     return node.with_inputs([value and operand(value) for value in node.inputs])
-
-
-def without_seeds(backward: Graph, seeds: int, absent: Collection[int]) -> tuple[Graph, list[int]]:
-    """For results that nothing was differentiated through. Also which gradients remain.
-
-    Gradients are linear in the seeds, so whatever has only absent ones behind it is zero.
-    """
-    behind = {seed: {i} for i, seed in enumerate(backward.inputs[:seeds])}
-    new: dict[Value, Value] = {}
-    zeros: set[Value] = set()
-    for node in backward.nodes:
-        is_input = node.op is sources.INPUT
-        reached = set().union(
-            *(behind.get(v, ()) for v in ([node.out] if is_input else node.operands))
-        )
-        kept = node if is_input else _rebuilt(node, new.__getitem__)
-        for name, value in node.outputs.items():
-            behind[value], new[value] = reached, kept.outputs[name]
-            if reached and reached.issubset(absent):
-                new[value] = ir.full_like(value, 0)
-                zeros.add(value)
-    remaining = [i for i, value in enumerate(backward.outputs) if value not in zeros]
-    inputs = tuple(value for value in backward.inputs if value not in zeros)
-    outputs = tuple(new[backward.outputs[i]] for i in remaining)
-    return replace(backward, inputs=inputs, outputs=outputs), remaining

@@ -50,6 +50,7 @@ class Request:
     dims: Mapping[str, Shape] = field(default_factory=dict)
     settings: Mapping[str, int | float | str] = field(default_factory=dict)
     accepts_empty: bool = False
+    in_place: tuple[str, str] | None = None  # an output that may be the very memory of an input
 
     @property
     def operands(self) -> list[Operand]:
@@ -105,6 +106,7 @@ class Call:
     dims: Mapping[str, Shape]
     settings: Mapping[str, int | float | str]
     origins: frozenset[Origin]
+    in_place: tuple[str, str] | None = None
 
     @property
     def reads(self) -> list[Buffer]:
@@ -115,4 +117,8 @@ class Call:
         return [place.buffer for place in self.outputs.values()]
 
     def may_overwrite(self, new: Buffer, old: Buffer) -> bool:
-        return False
+        if not self.in_place or self.in_place[1] not in self.inputs or self.reads.count(old) != 1:
+            return False
+        out, x = self.outputs[self.in_place[0]], self.inputs[self.in_place[1]]
+        is_whole = x.offset == out.offset == 0 and new.size == old.size
+        return (out.buffer, x.buffer) == (new, old) and is_whole

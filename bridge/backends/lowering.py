@@ -188,7 +188,15 @@ class _Lowering:
             sizes = (n for operand in request.operands for n in operand.value.shape)
             self.guards.update((n - 1, None) for n in sizes if not dims.is_nonnegative(n - 1))
         origins = frozenset(node.origins)
-        call = Call(request.kernel, inputs, outputs, request.dims, request.settings, origins)
+        call = Call(
+            request.kernel,
+            inputs,
+            outputs,
+            request.dims,
+            request.settings,
+            origins,
+            request.in_place,
+        )
         self.fuser.add_other(call, call.reads, call.writes)
         for buffer in call.writes:
             self._note_flushing(buffer, node)

@@ -71,8 +71,10 @@ class _Ordering:
             offer(i)
         order: list[Step] = []
         while ready or held:
-            if not ready:  # what it waits for needs its result, so it writes elsewhere instead
-                i = min(held)
+            # Going on without a step that others need would make their operands long before
+            # their time. What it waits for may even be among them. So it writes elsewhere instead.
+            i = min(held, key=lambda i: (needs.first_waiting_for(i), i), default=-1)
+            if held and (not ready or (True, needs.first_waiting_for(i)) < ready[0]):
                 for buffer in self.steps[i].writes:
                     self.in_place.pop(buffer, None)
                 protects.pending[i].clear()
@@ -102,6 +104,9 @@ class _Waits:
             for other in others:
                 self._waiting[other].append(step)
 
+    def first_waiting_for(self, step: int) -> int:
+        return next(iter(self._waiting[step]), len(self.pending))
+
     def release(self, done: int) -> set[int]:
         released = {step for step in self._waiting[done] if done in self.pending[step]}
         for step in released:
@@ -120,9 +125,16 @@ def _with_reuse(steps: Sequence[Step], in_place: Mapping[Buffer, Buffer]) -> dic
             if last_read[buffer] is step and aliases.get(buffer, buffer).home == "arena"
         ]
         for new in step.writes:
-            if new.home == "arena" and new not in aliases:
-                old = next((b for b in dying if b is not new and step.may_overwrite(new, b)), None)
-                if old:
-                    aliases[new] = aliases.get(old, old)
-                    dying.remove(old)
+            if new.home not in ("arena", "output") or new in aliases:
+                continue
+            old = next((b for b in dying if b is not new and step.may_overwrite(new, b)), None)
+            if old is None:
+                continue
+            dying.remove(old)
+            owner = aliases.get(old, old)
+            if new.home == "arena":
+                aliases[new] = owner
+            else:  # as when a gradient is clipped: it is then computed in the output to begin with
+                moved = [owner, *(buffer for buffer, its in aliases.items() if its is owner)]
+                aliases.update(dict.fromkeys(moved, new))
     return aliases

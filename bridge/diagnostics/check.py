@@ -48,6 +48,18 @@ def watch(segment: Segment, reference: Reference | None = None) -> None:
         segment.divert(_Checker(reference))
 
 
+def verify(segment: Segment, inputs: Sequence[Array], reference: Reference) -> None:
+    """Checks a call whose results are not needed, unless the segment's plan refuses its sizes."""
+    variant, arrays = segment.variants[0], copies(inputs)
+    try:
+        outputs = variant.run(arrays)
+    except ValueError:  # a check has failed on the data, which leaves the call to Paddle
+        return
+    if outputs is not None and (graph := variant.source):
+        with _one_at_a_time:
+            _Checker(reference).compare(graph, inputs, results_of(graph, outputs, arrays))
+
+
 def replay(path: Path) -> str | None:
     case = Case.read(path)
     with serial.refusing_damage():
@@ -71,14 +83,14 @@ class _Checker:
         actual = results_of(graph, outputs, arrays)
         with _one_at_a_time:
             try:
-                self._compare(graph, inputs, actual)
+                self.compare(graph, inputs, actual)
             except ReferenceFailed as error:
                 warn_once(f"Paddle cannot repeat a segment's ops ({error}), so NumPy checks it")
                 self._reference = None
-                self._compare(graph, inputs, actual)
+                self.compare(graph, inputs, actual)
         return outputs
 
-    def _compare(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:
+    def compare(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:
         reference = self._reference
         expected = reference.results(inputs) if reference else defined_results(graph, inputs)
         if (how := mismatch(actual, expected)) and not self._narrowed_in_vain:

@@ -27,7 +27,8 @@ def draw(program: Mapping[str, Any]) -> Picture:
     parts: list[Mapping[str, Any]] = [
         *known,
         *({"segment": number} for number in range(connected, len(program["segments"]))),
-        *({"op": fallback["op"]} for fallback in program["fallbacks"] if not known),
+        # Each of dygraph's fallbacks has a count, and stands for calls all over the script.
+        *({"op": f["op"]} for f in program["fallbacks"] if not known and "count" not in f),
     ]
     boxes = []
     for position, part in enumerate(parts):

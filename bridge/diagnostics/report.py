@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ..runtime.segment import Segment
 
 FORMAT, VERSION = "paddle-bridge-report", 1
+LISTED = 8  # of each kind of entry, in the summary of dygraph
 
 
 class Fallback(NamedTuple):
@@ -127,11 +128,12 @@ def report() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def reporting() -> Iterator[dict[str, Any]]:
-    """Gives a dict that is, afterwards, the report on what was compiled and run meanwhile."""
+    """Gives a dict that is, afterwards, the report on the programs compiled and run meanwhile."""
     result: dict[str, Any] = {}
     first, runs = len(PROGRAMS), _engine_runs()
     yield result
-    result.update(_report_on(PROGRAMS[first:], _engine_runs() - runs))
+    programs = [program for program in PROGRAMS[first:] if type(program) is ProgramRecord]
+    result.update(_report_on(programs, _engine_runs() - runs))
 
 
 def _engine_runs() -> int:
@@ -166,11 +168,30 @@ def summary(full: dict[str, Any]) -> str:
         )
         if kernels:
             lines.append("    kernels: " + ", ".join(f"{n} {k}" for k, n in kernels.most_common()))
+        if "flushes" in program:
+            lines += _recording_summary(program)
+            continue
         fallbacks = Counter((f["op"], f["reason"]) for f in program["fallbacks"])
         lines += [
             f"    left to Paddle: {n} x {op}: {why}" for (op, why), n in fallbacks.most_common()
         ]
     return "\n".join(lines)
+
+
+def _recording_summary(program: dict[str, Any]) -> list[str]:
+    lines = ["    {engine_seconds:.2f} s in the engine, {paddle_seconds:.2f} s in Paddle's kernels"]
+    lines[0] = lines[0].format(**program)
+    by_reason = defaultdict[str, Counter[str]](Counter)
+    for fallback in program["fallbacks"]:
+        by_reason[fallback["reason"]][fallback["op"]] += fallback["count"]
+    for reason, ops in sorted(by_reason.items(), key=lambda item: -item[1].total()):
+        names = [op for op, _ in ops.most_common(LISTED)] + ["others"] * (len(ops) > LISTED)
+        lines.append(f"    left to Paddle: {ops.total()} x {', '.join(names)}: {reason}")
+    for key, label in (("flushes", "flushed"), ("recompilations", "recompiled")):
+        for entry in program[key][:LISTED]:
+            place = f" ({entry['source']})" if entry["source"] else ""
+            lines.append(f"    {label}: {entry['count']} x {entry['cause']}{place}")
+    return lines
 
 
 def _only_starts_workers() -> bool:

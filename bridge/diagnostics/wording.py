@@ -13,7 +13,10 @@ def tally(ops: Iterable[str]) -> str:
 
 def distinct_fallbacks(program: Mapping[str, Any]) -> list[tuple[int, str, str, str]]:
     """The count, op, reason and source line of each kind, the most frequent first."""
-    counts = Counter((f["op"], f["reason"], f["source"] or "") for f in program["fallbacks"])
+    counts = Counter[tuple[str, str, str]]()
+    for fallback in program["fallbacks"]:
+        kind = fallback["op"], fallback["reason"], fallback["source"] or ""
+        counts[kind] += fallback.get("count", 1)
     return [(count, *kind) for kind, count in counts.most_common()]
 
 

@@ -3,7 +3,18 @@
 Modules and names that translators use are gathered here, as in `ir.where(x > 0, x, 0)`.
 """
 
-from . import bfloat16, dims, elementwise, fused, primitives, recurrence, sources, views, windows
+from . import (
+    bfloat16,
+    ctc,
+    dims,
+    elementwise,
+    fused,
+    primitives,
+    recurrence,
+    sources,
+    views,
+    windows,
+)
 from .dims import Dim, Shape
 from .dtypes import DType
 from .elementwise import (

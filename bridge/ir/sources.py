@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from .. import ir  # for `with_shape`, which is defined in terms of these
 from . import dims
 from .dims import Dim, Poly, Shape
 from .dtypes import DType
@@ -39,6 +40,8 @@ def placeholder(name: str, dtype: DType, shape: Iterable[Dim]) -> Value:
 
 def random_mask(shape: Shape, draw: Draw) -> Value:
     """Returns an input that the caller draws on every run, in order, even if nothing reads it."""
+    if drawn := current_trace().drawn:
+        return ir.with_shape(drawn.pop(0), shape, "the mask")
     masks = current_trace().masks
     masks[mask := placeholder(f"mask{len(masks)}", DType.bool, shape)] = draw
     return mask

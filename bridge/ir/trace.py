@@ -59,6 +59,8 @@ class Trace:
     guards: dict[Dim, None] = field(default_factory=dict)  # each is assumed not to be negative
     checks: list[Value] = field(default_factory=list)
     masks: dict[Value, Draw] = field(default_factory=dict)  # inputs that are new on every run
+    keeps_mistakes: bool = False  # see `ops.registry.keeps_mistakes`
+    drawn: list[Value] = field(default_factory=list)  # masks for the next draws, if made already
 
 
 _trace: ContextVar[Trace] = ContextVar("trace")

@@ -47,10 +47,18 @@ def _fold_uniform(node: Node) -> Replacement | None:
 
 
 def simplify(graph: Graph) -> Graph:
+    """A forward op that is repeated during the backward pass stays, as that saves memory."""
     seen: dict[Hashable, Replacement] = {}
+    forward_only: set[Hashable] | None = None  # the work from before the first gradient
 
     def visit(node: Node, uses: Counter[Value]) -> Replacement:
-        key = (node.op, node.inputs, exactly(tuple(node.attrs.values())))
+        nonlocal forward_only
+        is_training = any(origin.is_training for origin in node.origins)
+        if is_training and forward_only is None:
+            forward_only = set(seen)
+        key: Hashable = (node.op, node.inputs, exactly(tuple(node.attrs.values())))
+        if node.operands and not is_training and key in (forward_only or ()):
+            key = (key, "again")
         if key not in seen:
             seen[key] = _fold_uniform(node) or IDENTITIES.visit(node, uses) or node.outputs
         return seen[key]

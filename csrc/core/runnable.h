@@ -51,6 +51,10 @@ class Runnable {
   // With `op_by_op`, the caller has to see every op's result, so fused code will not do.
   virtual void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
                    const DrawMask& draw, bool op_by_op) = 0;
+
+  // Never touches Python. Returns false where `run` would have to.
+  virtual bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                       const DrawMask& draw = {}) = 0;
 };
 
 // Names the Python capsule that carries a std::shared_ptr<Runnable> between libraries.

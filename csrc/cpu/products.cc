@@ -266,6 +266,7 @@ class InStacks : public Kernel {
               const Matrix a = matrix(a_, n), b = matrix(b_, n), out = matrix(out_, n);
               const bool is_packed = b.across != 1 || a.rows > kRows;  // else it is read only once
               if (is_packed) pack<lanes>(b, panels);
+              if (!is_packed && n + 1 < end) prefetch(matrix(b_, n + 1));
               for_each_tile<lanes>(
                   a.rows, out.columns, [&](auto& tile, int64_t row, int64_t column) BRIDGE_INLINE {
                     if (is_packed) {
@@ -285,6 +286,13 @@ class InStacks : public Kernel {
   }
 
  private:
+  // A few rows leave too little work between reads for the CPU to run far enough ahead by itself.
+  static void prefetch(const Matrix& next) {
+    constexpr int64_t kFloatsInLine = 16, kMostFloats = 2048;
+    const int64_t floats = std::min(next.rows * next.down, kMostFloats);
+    for (int64_t i = 0; i < floats; i += kFloatsInLine) __builtin_prefetch(next.at(0, 0) + i);
+  }
+
   const int threads_ = omp_get_max_threads();
   const Stack a_, b_, out_;
   const int64_t thread_floats_;

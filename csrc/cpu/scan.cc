@@ -28,11 +28,12 @@ class Scan : public Kernel {
         const int64_t start = (task / blocks * length_ + (reverse_ ? length_ - 1 : 0)) * width_;
         const T* const from = static_cast<const T*>(operands[x_.slot]) + start + column;
         T* const to = static_cast<T*>(operands[out_]) + start + column;
-        if (width_ == 1) {
-          add_rows<1>(from, to, 1);
-        } else {
-          add_rows<kColumns>(from, to, std::min(kColumns, width_ - column));
-        }
+        const auto add = width_ == 1   ? &Scan::add_rows<1>
+                         : width_ == 2 ? &Scan::add_rows<2>
+                         : width_ == 3 ? &Scan::add_rows<3>
+                         : width_ == 4 ? &Scan::add_rows<4>
+                                       : &Scan::add_rows<kColumns>;
+        (this->*add)(from, to, std::min(kColumns, width_ - column));
       }
     });
   }
@@ -40,14 +41,16 @@ class Scan : public Kernel {
  private:
   static constexpr int64_t kColumns = 512;
 
+  // The sums of a few columns stay in registers, if their number is fixed.
   template <int64_t kAtMost>
   void add_rows(const T* __restrict from, T* __restrict to, int64_t columns) const {
     const int64_t step = reverse_ ? -width_ : width_;
     const bool exclusive = exclusive_;
+    if (kAtMost < kColumns) columns = kAtMost;
     Sum sums[kAtMost];
     std::fill_n(sums, columns, 0);
     for (int64_t rows = length_; rows > 0; --rows, from += step, to += step) {
-      for (int64_t j = 0; j < (kAtMost == 1 ? 1 : columns); ++j) {
+      for (int64_t j = 0; j < columns; ++j) {
         const Sum before = sums[j];
         sums[j] += from[j];
         to[j] = exclusive ? before : sums[j];

@@ -56,10 +56,10 @@ class ScatterRows : public Kernel {
     const int64_t work = product(out_.shape) + product(updates_.shape);
     parallel_for(out_.shape[0], work, [&](int64_t begin, int64_t end) {
       const size_t offset = begin * row_bytes, bytes = (end - begin) * row_bytes;
-      if (base_) {
-        std::memcpy(out + offset, static_cast<std::byte*>(operands[base_->slot]) + offset, bytes);
-      } else {
+      if (!base_) {
         std::memset(out + offset, 0, bytes);
+      } else if (operands[base_->slot] != out) {
+        std::memcpy(out + offset, static_cast<std::byte*>(operands[base_->slot]) + offset, bytes);
       }
       update_(out, updates, rows, rows_.shape[0], out_.shape[1], begin, end);
     });

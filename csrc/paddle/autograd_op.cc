@@ -46,9 +46,6 @@ void call_backward(paddle::CustomOpKernelContext& context) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (gradients[i].is_none()) continue;
     dense(outputs[i]) = dense(paddle::pybind::CastPyArg2Tensor(gradients[i].ptr(), 0));
-    if (!gradients[i].attr("stop_gradient").cast<bool>()) {
-      py::cast(outputs[i]).attr("stop_gradient") = false;
-    }
   }
 }
 

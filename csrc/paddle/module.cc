@@ -1,3 +1,5 @@
+#include "eager/module.h"
+
 #include "paddle/ops.h"
 #include "paddle/utils/pybind.h"
 
@@ -39,4 +41,5 @@ PYBIND11_MODULE(_engine_op, module) {
   module.def("clear_gradient", bridge::clear_gradient);
   module.def("snapshot", bridge::snapshot);
   module.def("holding", bridge::holding);
+  bridge::eager::bind_recorder(module.def_submodule("recorder"));
 }

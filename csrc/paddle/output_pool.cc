@@ -66,9 +66,10 @@ std::shared_ptr<phi::Allocation> OutputPool::allocate(size_t bytes) {
   return std::make_shared<Lease>(std::move(block), bytes, std::weak_ptr<OutputPool>());
 }
 
-bool OutputPool::is_only_user(const std::shared_ptr<phi::Allocation>& memory) {
-  return memory.use_count() == 1 && dynamic_cast<Lease*>(memory.get()) &&
-         memory->size() >= kSmallestPooled;
+bool OutputPool::made(const phi::Allocation& memory) { return typeid(memory) == typeid(Lease); }
+
+bool OutputPool::would_recycle(const phi::Allocation& memory) {
+  return made(memory) && memory.size() >= kSmallestPooled;
 }
 
 OutputPool::Block OutputPool::take(size_t bytes) {

@@ -23,8 +23,10 @@ class OutputPool : public std::enable_shared_from_this<OutputPool> {
 
   std::shared_ptr<phi::Allocation> allocate(size_t bytes);
 
-  // Whether the memory would return to a pool if this pointer let go of it.
-  static bool is_only_user(const std::shared_ptr<phi::Allocation>& memory);
+  static bool made(const phi::Allocation& memory);
+
+  // Whether the memory would return to a pool if its users let go of it.
+  static bool would_recycle(const phi::Allocation& memory);
 
  private:
   class Lease;

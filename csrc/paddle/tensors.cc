@@ -1,5 +1,7 @@
 #include "paddle/tensors.h"
 
+#include "eager/memory.h"
+#include "eager/settings.h"
 #include "paddle/common/flags.h"
 #include "paddle/masks.h"
 
@@ -15,13 +17,6 @@ constexpr std::pair<paddle::DataType, DType> kDTypes[] = {
     {paddle::DataType::INT8, DType::kInt8},       {paddle::DataType::UINT32, DType::kUInt32},
     {paddle::DataType::BFLOAT16, DType::kUInt16}};
 
-DType from_paddle(paddle::DataType dtype) {
-  for (const auto& [theirs, ours] : kDTypes) {
-    if (theirs == dtype) return ours;
-  }
-  throw std::invalid_argument("an input has the unexpected type " + phi::DataTypeToString(dtype));
-}
-
 paddle::DataType to_paddle(DType dtype) {
   for (const auto& [theirs, ours] : kDTypes) {
     if (ours == dtype) return theirs;
@@ -31,11 +26,20 @@ paddle::DataType to_paddle(DType dtype) {
 
 paddle::Tensor empty(OutputPool& pool, DType dtype, const Dims& shape) {
   const phi::DenseTensorMeta meta(to_paddle(dtype), common::make_ddim(shape));
-  return paddle::Tensor(
-      std::make_shared<phi::DenseTensor>(pool.allocate(product(shape) * size_of(dtype)), meta));
+  eager::Holder bytes = pool.allocate(product(shape) * size_of(dtype));
+  // Autograd may share the memory before the recorder sees it, and could then not adopt it.
+  if (eager::settings.is_on && bytes->size() > 0) bytes = std::make_shared<eager::Memory>(bytes);
+  return paddle::Tensor(std::make_shared<phi::DenseTensor>(bytes, meta));
 }
 
 }  // namespace
+
+DType from_paddle(paddle::DataType dtype) {
+  for (const auto& [theirs, ours] : kDTypes) {
+    if (theirs == dtype) return ours;
+  }
+  throw std::invalid_argument("an input has the unexpected type " + phi::DataTypeToString(dtype));
+}
 
 phi::DenseTensor& dense(const paddle::Tensor& tensor) {
   if (!tensor.is_dense_tensor()) throw std::invalid_argument("an input is not a dense tensor");

@@ -12,6 +12,8 @@
 
 namespace bridge {
 
+DType from_paddle(paddle::DataType dtype);
+
 phi::DenseTensor& dense(const paddle::Tensor& tensor);
 
 // Lives as long as the Python segment that it was made for.

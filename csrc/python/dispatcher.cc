@@ -40,14 +40,16 @@ void Dispatcher::set_executables(Executables executables) {
 
 void Dispatcher::run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
                      const DrawMask& draw, bool op_by_op) {
-  if (op_by_op || !try_executables(inputs, allocate, draw))
-    run_in_python(inputs, allocate, draw, op_by_op);
+  if (!op_by_op) {
+    const WithoutGil released;
+    if (try_run(inputs, allocate, draw)) return;
+  }
+  run_in_python(inputs, allocate, draw, op_by_op);
 }
 
-bool Dispatcher::try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
-                                 const DrawMask& draw) {
+bool Dispatcher::try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                         const DrawMask& draw) {
   const auto executables = std::atomic_load(&executables_);
-  const WithoutGil released;
   for (const auto& executable : *executables) {
     try {
       if (executable->try_run(inputs, allocate, draw)) return true;

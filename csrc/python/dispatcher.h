@@ -17,12 +17,12 @@ class Dispatcher : public Runnable {
   void set_executables(std::vector<std::shared_ptr<Executable>> executables);
   void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate, const DrawMask& draw,
            bool op_by_op) override;
+  bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+               const DrawMask& draw) override;
 
  private:
   using Executables = std::vector<std::shared_ptr<Executable>>;
 
-  bool try_executables(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
-                       const DrawMask& draw);
   void run_in_python(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
                      const DrawMask& draw, bool op_by_op);
 

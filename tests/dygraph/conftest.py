@@ -1,9 +1,8 @@
 import pytest
 
-from paddle_bridge.frontend.dygraph import refusal, tape
+from paddle_bridge.frontend.to_static import refusal
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(tape, "higher_order", False)
+def as_in_a_new_process():
     refusal.report_once.cache_clear()

@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 
-from support.dygraph import assert_same_as_paddle, tensor
+from support.dygraph import assert_same_when_compiled, tensor
 from support.memory import resident_mb
 from support.programs import bridged
 
@@ -43,7 +43,7 @@ def test_what_is_read_and_accumulated_afterwards(clear):
         backward(model, seed=2)
         return cleared, gradients(model)
 
-    assert_same_as_paddle(scenario)
+    assert_same_when_compiled(scenario)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_gradient_that_the_script_holds(alias):
         backward(model, seed=1)
         return cleared, held.numpy(), gradients(model)
 
-    assert_same_as_paddle(scenario)
+    assert_same_when_compiled(scenario)
 
 
 def test_writing_to_a_cleared_gradient():
@@ -81,7 +81,7 @@ def test_writing_to_a_cleared_gradient():
         model.clear_gradients()
         return written, gradients(model)
 
-    assert_same_as_paddle(scenario)
+    assert_same_when_compiled(scenario)
 
 
 def test_a_weight_that_goes_unused_keeps_its_momentum():
@@ -94,15 +94,19 @@ def test_a_weight_that_goes_unused_keeps_its_momentum():
             optimizer.clear_grad()
         return models.state_dict(), optimizer.state_dict()
 
-    assert_same_as_paddle(scenario)
+    assert_same_when_compiled(scenario)
 
 
 def test_old_and_new_gradients_are_not_held_at_once():
     with bridged():
         model = wide_model(4096)  # 128 MB of gradients
-        backward(model)
+        for _ in range(4):
+            model.clear_gradients()
+            backward(model)
+            model[0].bias.grad.numpy()
         with_one_set = resident_mb()
         model.clear_gradients()
         assert not np.any(model[0].weight.grad.numpy())
         backward(model)
+        model[0].bias.grad.numpy()
         assert resident_mb() < with_one_set + 48

@@ -35,7 +35,7 @@ def launch(folder, ranks, *script):
 
 def test_a_worker_does_not_inherit_the_launchers_single_thread(tmp_path):
     script = tmp_path / "train.py"
-    script.write_text("import paddle; paddle.nn.Linear(256, 256)(paddle.ones([8, 256]))")
+    script.write_text("import paddle\nfor _ in range(4): paddle.ones([512, 512]).exp().numpy()")
     launch(tmp_path, 1, script)
     [program] = json.loads((tmp_path / "report.json").read_text())["programs"]
     assert program["threads"] == allowed_cores()
@@ -48,6 +48,9 @@ def test_two_ranks_learn_what_they_do_without_the_bridge(tmp_path):
     np.testing.assert_allclose(first, stock, rtol=1e-4, atol=1e-5)
     for name in ("report.json", "report.rank1.json"):
         report = json.loads((tmp_path / name).read_text())
-        assert report["engine_runs"] == 8 * 2 + 3
+        [recording] = report["programs"]
+        assert any(
+            "conv2d_grad" in trace["ops"] and trace["runs"] for trace in recording["segments"]
+        )
         threads = {program["threads"] for program in report["programs"] if program["segments"]}
         assert threads == {max(1, allowed_cores() // 2)}

@@ -1,18 +1,18 @@
+import numpy as np
 import paddle
 import pytest
 from paddle import nn, optimizer, regularizer
 
-from support.dygraph import assert_same_as_paddle, entry_points, reasons, tensor
+from support.dygraph import assert_same_as_paddle, refusals, tensor
 
 
 def small_model():
-    """Too small to be captured, so that every engine run is a step."""
     special = paddle.ParamAttr(learning_rate=0.5, regularizer=regularizer.L1Decay(0.05))
     unclipped = paddle.ParamAttr(need_clip=False, regularizer=regularizer.L2Decay(0.2))
-    return nn.Sequential(nn.Linear(5, 7, special, unclipped), nn.Linear(7, 3))
+    return nn.Sequential(nn.Linear(5, 17, special, unclipped), nn.Linear(17, 9))
 
 
-def train(model, chosen, steps=4, first=0):
+def train(model, chosen, steps=5, first=0):
     for seed in range(first, first + steps):
         chosen.clear_grad()
         model(tensor(6, 5, seed=seed)).square().sum().backward()
@@ -46,7 +46,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("kind", "options"), CASES.values(), ids=CASES)
-def test_a_step_is_one_call(kind, options):
+def test_forward_backward_and_update_are_one_call(kind, options):
     def scenario():
         model = small_model()
         return train(
@@ -54,7 +54,9 @@ def test_a_step_is_one_call(kind, options):
         )
 
     activity = assert_same_as_paddle(scenario)
-    assert (entry_points(activity), activity.engine_runs) == (["optimizer.step"], 3)
+    [trace] = activity.traces
+    assert {"matmul", "matmul_grad", kind.__name__.lower()} <= set(trace["ops"])
+    assert trace["runs"] == activity.engine_runs == 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -68,7 +70,7 @@ def test_parameter_groups(kind):
         ]
         return train(model, kind(0.01, parameters=groups, weight_decay=0.05))
 
-    assert assert_same_as_paddle(scenario).engine_runs >= 6
+    assert assert_same_as_paddle(scenario).engine_runs == 3
 
 
 def test_changes_between_steps():
@@ -76,14 +78,14 @@ def test_changes_between_steps():
         model = small_model()
         model[1].bias.stop_gradient = True
         chosen = optimizer.AdamW(0.01, parameters=model.parameters())
-        train(model, chosen, 2)
+        train(model, chosen)
         chosen.set_lr(0.05)
         train(model, chosen, 1)
         model[1].bias.stop_gradient, model[0].weight.stop_gradient = False, True
         chosen._beta1 = 0.5
-        return train(model, chosen, 3)
+        return train(model, chosen)
 
-    assert assert_same_as_paddle(scenario).engine_runs == 4
+    assert len(assert_same_as_paddle(scenario).traces) == 2
 
 
 @pytest.mark.parametrize("bridge_first", [True, False])
@@ -111,26 +113,47 @@ class Doubling(optimizer.SGD):
         return super()._append_optimize_op(block, (pair[0], pair[1] * 2))
 
 
-@pytest.mark.parametrize("kind", [Doubling, optimizer.RMSProp])
-def test_other_optimizers_run_as_they_are(kind):
+class SignDescent(optimizer.Optimizer):
+    def step(self):
+        with paddle.no_grad():
+            for weight in self._parameter_list:
+                weight.subtract_(0.01 * weight.grad.sign())
+
+
+OTHERS = [
+    *(Doubling, SignDescent, optimizer.Adadelta, optimizer.Adagrad),
+    *(optimizer.Adamax, optimizer.Lamb, optimizer.RMSProp),
+]
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_any_other_optimizer_is_in_the_same_call(kind):
     def scenario():
         model = small_model()
-        train(model, optimizer.SGD(0.01, parameters=model.parameters()), 2)
         return train(model, kind(0.01, parameters=model.parameters()))
 
     activity = assert_same_as_paddle(scenario)
-    assert activity.engine_runs == 1
-    assert f"{kind.__name__}: only Paddle's own" in reasons(activity)
+    assert len(activity.traces) == 1
+    assert set(activity.counted("flushes", "cause")) <= {
+        "a call is the first of its kind",
+        "an optimizer's step ends",
+    }
 
 
-def test_sparse_gradients_stay_with_paddle():
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("lazy", [True, False])
+def test_sparse_gradients_with_adam(lazy, amsgrad):
     def scenario():
-        table, dense = nn.Embedding(4096, 32, sparse=True), small_model()
-        chosen = optimizer.Adam(0.1, parameters=table.parameters(), lazy_mode=True)
-        for row in range(3):
-            table(paddle.to_tensor([row, 7])).square().sum().backward()
+        table = nn.Embedding(64, 12, sparse=True, padding_idx=0)
+        options = {"epsilon": 0.01, "beta2": 0.6, "lazy_mode": lazy, "amsgrad": amsgrad}
+        chosen = optimizer.Adam(0.1, parameters=table.parameters(), **options)
+        for seed in range(8):
+            rows = np.random.default_rng(seed).integers(0, 64, (4 + seed // 5, 9))
+            ((table(paddle.to_tensor(rows)) + 1).tanh() * 2 - 1).square().exp().sum().backward()
             chosen.step()
             chosen.clear_grad()
-        return table.weight, train(dense, optimizer.SGD(0.01, parameters=dense.parameters()))
+        return table.weight, chosen.state_dict()
 
-    assert "sparse" in reasons(assert_same_as_paddle(scenario, strict=False))
+    activity = assert_same_as_paddle(scenario)
+    assert "adam_dense_param_sparse_grad" in activity.offloaded
+    assert "adam_dense_param_sparse_grad" not in refusals(activity)

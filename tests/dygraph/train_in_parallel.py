@@ -18,7 +18,7 @@ def train():
         logits = model(tensor(4, 3, 8, 8, seed=seed))
         paddle.nn.functional.cross_entropy(logits, labels(4, seed)).backward()
 
-    for step in range(4):
+    for step in range(5):
         with model.no_sync():
             accumulate(100 * rank + step)
         accumulate(100 * rank + step + 50)

@@ -51,7 +51,7 @@ def test_training_follows_fp32_with_weights_in_fp32():
 
 
 @needs_instructions
-def test_a_captured_layer_is_differentiated_in_it():
+def test_a_trace_is_differentiated_in_it():
     model, x = dygraph.mlp(), dygraph.tensor(64, 256)
     _, expected = dygraph.differentiated(model, x)
     with bridged(precision="bf16"):

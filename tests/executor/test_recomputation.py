@@ -1,6 +1,7 @@
 """Activations that are not kept for their gradients."""
 
 import numpy as np
+import paddle
 import pytest
 from paddle import nn
 
@@ -46,8 +47,9 @@ def test_a_step_takes_less_memory_and_gives_the_same_weights(net, saver):
 def test_an_activation_is_recomputed_from_the_weights_that_it_had():
     def scenario():
         model = deep_net()
+        call = paddle.jit.to_static(model, full_graph=True)
         for _ in range(4):
-            out = model(dygraph.tensor(8, 16, 32, 32))
+            out = call(dygraph.tensor(8, 16, 32, 32))
             for norm in model[1:-3:3]:
                 norm.bias.set_value(norm.bias.numpy() + np.float32(0.25))
             (out * out).mean().backward()
@@ -57,8 +59,9 @@ def test_an_activation_is_recomputed_from_the_weights_that_it_had():
     dygraph.assert_same_as_paddle(scenario)
 
 
-def test_a_captured_layer_does_not_save_what_it_pools():
+def test_to_static_does_not_save_what_it_pools():
     model = nn.Sequential(nn.Conv2D(3, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2D(4), nn.Tanh())
+    model = paddle.jit.to_static(model, full_graph=True)
     x = dygraph.tensor(8, 3, 128, 128)  # the convolution's result has 32 MB
     with bridged():
         model(x).sum().backward()

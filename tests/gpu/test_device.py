@@ -15,7 +15,7 @@ from paddle_bridge import ir
 from paddle_bridge.backends.backend import Compiled
 from paddle_bridge.backends.gpu import GpuBackend
 from paddle_bridge.ir import DType, dims
-from support import host_gpu, models, serving
+from support import dygraph, host_gpu, models, serving
 from support.graphs import assert_close, check_compiled, trace
 from support.programs import Program, bridged
 
@@ -265,3 +265,16 @@ def test_to_static_runs_on_the_gpu_or_says_why_not(gpu):
     assert "cublas.matmul" in activity.kernels
     with paddle_bridge.enable(device="gpu:3"), pytest.raises(Exception, match="no GPU 3"):
         gradient()
+
+
+def test_a_recorded_step_runs_on_the_gpu(gpu):
+    def scenario():
+        model, x = dygraph.mlp(), dygraph.tensor(8, 256)
+        optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
+        for weight in (1, 2, 3, 4, 5):
+            (model(x).square().mean() / (weight + 1)).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return model.parameters()
+
+    assert "cublas.matmul" in dygraph.assert_same_as_paddle(scenario, device="gpu").kernels

@@ -14,6 +14,16 @@ PROBABILITIES = uniform(0.05, 0.95, 6, 5)
 TARGETS = PROBABILITIES.without_grad()
 CLASSES, WEIGHTS = integers(0, 5, 6), uniform(1, 2, 5).without_grad()
 
+# The labels repeat a class, are empty, fill their input, and are too long for theirs.
+ALIGNMENT = (
+    given([[1, 1, 2], [3, 0, 0], [4, 2, 4], [2, 2, 2]], "int32"),
+    given([9, 5, 3, 4], "int64"),
+    given([3, 0, 3, 3], "int64"),
+)
+CTC_OPTIONS = {"": {}, "by times": {"norm_by_times": True}, "with a last blank": {"blank": 5}}
+ctc_loss = partial(F.ctc_loss, reduction="none")
+
+# In dygraph, stock Paddle's `nll_loss` corrupts the heap if it ignores a label.
 CASES = [
     Case("square for the mean squared error", F.mse_loss, X, X),
     Case("abs for the L1 loss", F.l1_loss, X, X),
@@ -53,11 +63,29 @@ CASES = [
         uniform(0, 1, 1, 5).without_grad(),
     ),
     *(
-        Case(f"nll_loss {r}", partial(F.nll_loss, ignore_index=2, reduction=r), X, CLASSES, WEIGHTS)
+        Case(
+            f"nll_loss {r}",
+            partial(F.nll_loss, ignore_index=2, reduction=r),
+            X,
+            CLASSES,
+            WEIGHTS,
+            eager=False,
+        )
         for r in ("mean", "sum", "none")
     ),
     Case("nll_loss of images", F.nll_loss, normal(2, 5, 3, 4), integers(0, 5, 2, 3, 4)),
-    Case("nll_loss with all ignored", F.nll_loss, X, given([-100] * 6, "int64")),
+    Case("nll_loss with all ignored", F.nll_loss, X, given([-100] * 6, "int64"), eager=False),
+    *(
+        Case(
+            f"warpctc {name}",
+            partial(ctc_loss, **options),
+            normal(9, 4, 6),
+            *ALIGNMENT,
+            dynamic=False,
+        )
+        for name, options in CTC_OPTIONS.items()
+    ),
+    Case("warpctc float64", ctc_loss, normal(9, 4, 6, dtype="float64"), *ALIGNMENT, dynamic=False),
 ]
 test_op = optest.table(CASES)
 

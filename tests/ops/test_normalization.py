@@ -103,6 +103,7 @@ CASES = [
         normal(32),
         normal(3, 32),
         reference=exact_rms_norm,  # Paddle's own kernel needs AVX-512
+        eager=False,
         grad=False,
         dynamic=False,
     ),

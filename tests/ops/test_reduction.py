@@ -19,6 +19,7 @@ CASES = [
         lambda x: x.mean(0),
         normal(4_000_000, 2, mean=3),
         reference=lambda x: np.mean(x, 0),
+        eager=False,
         grad=False,
     ),
     Case("sum of nothing", lambda x: x.sum(0), normal(0, 3)),

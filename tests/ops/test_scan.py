@@ -23,6 +23,7 @@ CASES = [
         lambda x: x.cumsum(0),
         given(np.full(1_000_000, 0.1)),
         reference=np.cumsum,
+        eager=False,
         grad=False,
     ),
 ]

@@ -31,7 +31,8 @@ def test_the_next_process_compiles_nothing(net, files, cache_folder):
         net.eval()
         assert_matches(net, predictor, normal(2, 3, 9, 11))
         assert_matches(net, predictor, normal(0, 3, 9, 11))  # which needs another variant
-        print("{ops_offloaded} {ops_total}".format(**paddle_bridge.report()))
+        [served] = (p for p in paddle_bridge.report()["programs"] if p["entry_point"] != "dygraph")
+        print("{ops_offloaded} {ops_total}".format(**served))
     """
     offloaded, total = in_new_process(script, *files).split()[-2:]
     assert offloaded == total != "0"

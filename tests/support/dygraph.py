@@ -1,8 +1,13 @@
 """Runs one dygraph scenario with the bridge off and on, and compares all that it returns."""
 
+import contextlib
+import re
+
 import numpy as np
 import paddle
 from paddle import nn
+
+from paddle_bridge.frontend.eager import native
 
 from .programs import bridged
 
@@ -17,7 +22,6 @@ def labels(count, seed=0):
 
 
 def mlp():
-    """Just large enough to be worth capturing, whole and layer by layer."""
     return nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 4))
 
 
@@ -56,18 +60,49 @@ def _outcome(scenario):
     return [leaf.numpy() if isinstance(leaf, paddle.Tensor) else leaf for leaf in leaves]
 
 
-def assert_same_as_paddle(scenario, **options):
+def assert_same_as_paddle(scenario, rounds=1, **options):
     """Returns what the bridge did, and fails if that was nothing."""
     expected = _outcome(scenario)
     with bridged(**options) as activity:
-        actual = _outcome(scenario)
-    for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        if isinstance(theirs, np.ndarray | float):
-            tolerance = 1e-4 * np.abs(theirs).max(initial=1e-2)
-            np.testing.assert_allclose(ours, theirs, 1e-4, tolerance, err_msg=f"item {position}")
-        else:
-            assert type(ours) is type(theirs) and ours == theirs, f"item {position}"
+        outcomes = [_outcome(scenario) for _ in range(rounds)]
+    for round_, actual in enumerate(outcomes):
+        for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            _assert_same(ours, theirs, f"round {round_}, item {position}")
     return activity
+
+
+def _assert_same(ours, theirs, label):
+    if isinstance(theirs, np.ndarray | float):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), label
+        if theirs.dtype.kind != "f":
+            return np.testing.assert_array_equal(ours, theirs, label)
+        tolerance = 1e-4 * np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-2)
+        np.testing.assert_allclose(ours, theirs, 1e-4, tolerance, err_msg=label)
+    else:
+        assert type(ours) is type(theirs) and ours == theirs, label
+
+
+@contextlib.contextmanager
+def ignoring_costs():
+    """Has even the smallest work recorded and compiled."""
+    native.extension().ignore_costs(True)
+    try:
+        yield
+    finally:
+        native.extension().ignore_costs(False)
+
+
+def assert_same_when_compiled(scenario, **options):
+    """A scenario runs at once, is replayed, is compiled, and then runs from the cache."""
+    with ignoring_costs():
+        return assert_same_as_paddle(scenario, rounds=4, **options)
+
+
+def refusals(activity):
+    """The eager calls that stayed with Paddle for any reason but their being new."""
+    left = activity.counted("fallbacks", "op", "reason")
+    return {op: why for op, why in left if not re.search("first call|new value|not recurred", why)}
 
 
 def entry_points(activity):

@@ -1,5 +1,6 @@
 """The op harness. A test module lists `CASES` and says `test_op = optest.table(CASES)`."""
 
+import contextlib
 import fnmatch
 import zlib
 from collections.abc import Callable
@@ -9,8 +10,20 @@ import numpy as np
 import paddle
 import pytest
 
+import paddle_bridge
+from paddle_bridge.frontend.eager.native import suspended
+
+from .dygraph import ignoring_costs, refusals
 from .graphs import TOLERANCE, assert_close, check_graph
-from .programs import Program, bridged, recorded_calls
+from .programs import Activity, Program, bridged, recorded_calls
+
+NOT_RECURRED = "its trace had not recurred yet"
+EXPECTED_REFUSALS = {
+    "an operand's type or layout is not supported",
+    "its result is not what Paddle's own inference says",
+    "its tensors are tiny or empty",
+    "there is no translator for it",
+}
 
 
 @dataclass(frozen=True)
@@ -57,14 +70,15 @@ class Case:
     kernel:    a kernel that the plan must contain, maybe with wildcards.
     grad:      whether to check gradients. `Input.without_grad` leaves out just one.
     dynamic:   whether to run again with each input's first size left open.
+    eager:     whether to run it in dygraph too.
     """
 
     def __init__(
         self, label, function, *inputs,
-        reference=None, kernel=None, grad=True, dynamic=True, tolerance=TOLERANCE,
+        reference=None, kernel=None, grad=True, dynamic=True, eager=True, tolerance=TOLERANCE,
     ):  # fmt: skip
         self.label, self.function, self.reference, self.kernel = label, function, reference, kernel
-        self.dynamic, self.tolerance = dynamic, tolerance
+        self.dynamic, self.eager, self.tolerance = dynamic, eager, tolerance
         self.seed = zlib.crc32(label.encode())
         rng = np.random.default_rng(self.seed)
         self.arrays = [each.make(rng) for each in inputs]
@@ -156,6 +170,58 @@ class Case:
         for graph, arrays in calls:
             check_graph(graph, arrays, self.tolerance)
 
+    def _run_eagerly(self, arrays, forward=contextlib.nullcontext, backward=contextlib.nullcontext):
+        paddle.seed(0)
+        inputs = [paddle.to_tensor(array) for array in arrays]
+        with forward():
+            outputs = self._forward(*inputs)
+        rng = np.random.default_rng(self.seed + 1)
+        if weighted := [out for out in outputs if self.wanted and not out.stop_gradient]:
+            weights = [paddle.to_tensor(rng.standard_normal(y.shape), y.dtype) for y in weighted]
+            # From several results, Paddle would start in the order of their addresses.
+            total = sum(
+                (y * w).sum().astype("float64") for y, w in zip(weighted, weights, strict=True)
+            )
+            with backward():
+                outputs += paddle.grad(total, [inputs[i] for i in self.wanted], allow_unused=True)
+        return [output.numpy() for output in outputs if output is not None]
+
+    def check_eagerly(self):
+        """Runs the row in dygraph until it is compiled, and then with its first size grown.
+
+        There the oracle is stock Paddle even where it is wrong, as it runs the first calls.
+        """
+        variants = [self.arrays]
+        for extra in (
+            (1, 2, 3) if self.dynamic and self.arrays[0].ndim and self.arrays[0].size else ()
+        ):
+            grows = (a.shape[:1] == self.arrays[0].shape[:1] != (1,) for a in self.arrays)
+            variants.append(
+                [
+                    np.resize(a, (len(a) + extra, *a.shape[1:])) if g else a
+                    for a, g in zip(self.arrays, grows, strict=True)
+                ]
+            )
+        calls = []
+        for arrays in variants:
+            with contextlib.suppress(Exception):  # only a program can have it, or only at its size
+                calls.append((arrays, self._run_eagerly(arrays)))
+        activity = Activity()
+        with ignoring_costs(), paddle_bridge.enable():
+            runs = [(*call, {}) for call in calls[:1] * 4 + calls[1:] * 2]
+            # What a forward kernel saves must mean the same to Paddle and to the engine.
+            for half in ("forward", "backward") if self.wanted else ():
+                runs += [(*call, {half: suspended}) for call in calls[:1] * 2]
+            for arrays, expected, halves in runs:
+                actual = self._run_eagerly(arrays, **halves)
+                for i, pair in enumerate(zip(actual, expected, strict=True)):
+                    assert_close(*pair, self.tolerance, f"eager result {i} {[*halves]}")
+        reasons = {why for why in refusals(activity).values() if "must not change" not in why}
+        assert reasons <= EXPECTED_REFUSALS
+        is_recorded = activity.counted("fallbacks", "reason")[NOT_RECURRED]
+        assert activity.engine_runs or not is_recorded or self.reference
+        return activity
+
 
 def _listed(results):
     return list(results) if isinstance(results, tuple | list) else [results]
@@ -165,5 +231,17 @@ def table(cases):
     @pytest.mark.parametrize("case", cases, ids=lambda case: case.label)
     def test_op(case):
         case.check()
+        if case.eager:
+            case.check_eagerly()
+
+    return test_op
+
+
+def eager_table(cases):
+    """Is for kernels that only dygraph calls. A label starts with one that the engine must run."""
+
+    @pytest.mark.parametrize("case", cases, ids=lambda case: case.label)
+    def test_op(case):
+        assert case.label.split()[0] in case.check_eagerly().offloaded
 
     return test_op

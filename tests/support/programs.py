@@ -1,6 +1,9 @@
 """Builds and runs static-graph programs, with and without the bridge."""
 
 import contextlib
+import operator
+from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +12,8 @@ import pytest
 
 import paddle_bridge
 from paddle_bridge.backends.backend import Backend
+from paddle_bridge.diagnostics import report
+from paddle_bridge.diagnostics.recording import RecordingRecord
 from paddle_bridge.diagnostics.report import PROGRAMS
 from paddle_bridge.runtime.segment import Segment
 
@@ -69,19 +74,58 @@ class Session:
         return {name: np.array(v.get_tensor()) for name, v in variables.items() if v}
 
 
+def _recording():
+    """The report's entry for dygraph, without its segments."""
+    counts = {
+        "ops_total": 0,
+        "ops_offloaded": 0,
+        "fallbacks": [],
+        "flushes": [],
+        "recompilations": [],
+    }
+    for record in PROGRAMS:
+        if isinstance(record, RecordingRecord):
+            return replace(record, segments=[]).as_dict(), record.segments
+    return counts, []
+
+
 class Activity:
     """What the bridge has done since this was made."""
 
     def __init__(self):
-        self._first_program, self._runs = len(PROGRAMS), paddle_bridge.report()["engine_runs"]
+        self._first_program, self._runs = len(PROGRAMS), report._engine_runs()
+        self._counts, traces = _recording()
+        self._first_trace = len(traces)
 
     @property
     def programs(self):
-        return [program.as_dict() for program in PROGRAMS[self._first_program :]]
+        records = PROGRAMS[self._first_program :]
+        return [record.as_dict() for record in records if not isinstance(record, RecordingRecord)]
+
+    @property
+    def traces(self):
+        return [segment.as_dict() for segment in _recording()[1][self._first_trace :]]
 
     @property
     def segments(self):
-        return [segment for program in self.programs for segment in program["segments"]]
+        return [
+            segment for program in self.programs for segment in program["segments"]
+        ] + self.traces
+
+    def counted(self, key, *fields):
+        """The new entries of one of dygraph's lists, as counts by these fields."""
+        counts = Counter()
+        for sign, entries in ((1, _recording()[0][key]), (-1, self._counts[key])):
+            for entry in entries:
+                counts[operator.itemgetter(*fields)(entry)] += sign * entry["count"]
+        return +counts
+
+    @property
+    def eager_ops(self):
+        """How many kernel calls the engine has run, and how many there were."""
+        return tuple(
+            _recording()[0][key] - self._counts[key] for key in ("ops_offloaded", "ops_total")
+        )
 
     @property
     def offloaded(self):
@@ -97,7 +141,7 @@ class Activity:
 
     @property
     def engine_runs(self):
-        return paddle_bridge.report()["engine_runs"] - self._runs
+        return report._engine_runs() - self._runs
 
 
 @contextlib.contextmanager
@@ -106,7 +150,7 @@ def bridged(strict=True, **options):
     activity = Activity()
     with paddle_bridge.enable(strict=strict, **options):
         yield activity
-    assert activity.engine_runs > 0, f"the engine did not run: {activity.fallbacks}"
+    assert activity.engine_runs > 0, activity.fallbacks or activity.counted("fallbacks", "reason")
 
 
 @contextlib.contextmanager

@@ -24,11 +24,24 @@ def _samples_few_channels(node: Node) -> bool:
     return dims.product(window) == 1 and not dims.is_nonnegative(channels - 8)
 
 
+def _cuts_large_patches(node: Node) -> bool:
+    """The input's gradient is then one plain product, where oneDNN works on a few channels."""
+    if node.op is not fused.conv_input_grad or node.attrs["groups"] != 1:
+        return False
+    _, channels, *window = node.operands[1].shape
+    is_narrow = dims.is_nonnegative(4 - channels) and node.operands[1].dtype is node.out.dtype
+    return is_narrow and tuple(window) == tuple(node.attrs["sliding"].strides) != (1,) * len(window)
+
+
 @ONEDNN.supports(fused.conv, fused.conv_input_grad, fused.conv_weight_grad)
 def convolution(node: Node) -> Request | None:
     if not gives_float32(node) or node.out.rank > 5:
         return None
-    if _has_window_wholly_in_padding(node) or _samples_few_channels(node):
+    if (
+        _has_window_wholly_in_padding(node)
+        or _samples_few_channels(node)
+        or _cuts_large_patches(node)
+    ):
         return None
     assert isinstance(node.op, FusedOp)
     inputs = {

@@ -4,16 +4,19 @@ Paddle's own programs are never changed, so `paddle.jit.save` writes what it alw
 """
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.base import core
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
 from ... import flags
-from ..dygraph import tape
+from ..to_static import tape
 
 
 def install() -> None:
+    core.eval_frame_skip_file_prefix((str(Path(flags.__file__).parent),))  # for SOT
     tape.install()
     stock = PartialProgramLayer.run_impl
 
@@ -30,7 +33,7 @@ def install() -> None:
         key = (settings, layer.training, differentiate)
         runners = vars(layer).setdefault("_bridge_runners", {})
         if key not in runners:
-            from ..dygraph.to_static import runner_for  # loads the compiler, which takes a moment
+            from ..to_static.runners import runner_for  # loads the compiler, which takes a moment
 
             in_sot = any(in_sot for *_, in_sot in layer._prog_attrs_map_cache)
             runners[key] = runner_for(layer, differentiate, in_sot, stock)

@@ -20,7 +20,7 @@ MASK = -2048.0
 
 @fused_op
 def softmax(x: Value, *, axis: int) -> Value:
-    exponentials = elementwise.exp(elementwise.maximum(_shifted(x, axis), FLOOR))
+    exponentials = elementwise.exp(elementwise.maximum(shifted(x, axis), FLOOR))
     return exponentials / exponentials.sum(axis, keepdims=True)
 
 
@@ -31,10 +31,10 @@ def softmax_grad(out: Value, dy: Value, *, axis: int) -> Value:
 
 @fused_op
 def log_softmax(x: Value, *, axis: int) -> Value:
-    shifted = _shifted(x, axis)
-    floored = elementwise.maximum(shifted, FLOOR)
+    relative = shifted(x, axis)
+    floored = elementwise.maximum(relative, FLOOR)
     total = elementwise.exp(floored).sum(axis, keepdims=True)
-    return elementwise.where(x < MASK, floored, shifted) - elementwise.log(total)
+    return elementwise.where(x < MASK, floored, relative) - elementwise.log(total)
 
 
 @fused_op
@@ -42,7 +42,7 @@ def log_softmax_grad(out: Value, dy: Value, *, axis: int) -> Value:
     return dy - elementwise.exp(out) * dy.sum(axis, keepdims=True)
 
 
-def _shifted(x: Value, axis: int) -> Value:
+def shifted(x: Value, axis: int) -> Value:
     """The shift is finite, so that a row of nothing but -inf comes out uniform and not as NaN."""
     return x - elementwise.maximum(x.max(axis, keepdims=True), float(np.finfo(x.dtype.numpy).min))
 

@@ -1,0 +1,1 @@
+"""Compiles the traces that the recorder (`csrc/eager`) makes of dygraph's kernel calls."""

@@ -1,0 +1,132 @@
+"""Decides how general the code for a recurring trace is to be, and compiles it."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ... import flags
+from ...diagnostics.recording import RecordingRecord
+from ...diagnostics.report import SegmentRecord
+from ...errors import BridgeError
+from ...runtime.segment import Segment
+from ..compiler import Compiler, compiling, source_of
+from ..offload import DENIED
+from .check import compare
+from .trace import Trace
+from .translate import Translated, translate
+
+MAX_STRUCTURES = 256
+MAX_VARIANTS = 8  # of one structure
+MAX_EXACT_VARIANTS = 2  # for the sake of an op that cannot be generalised
+MAX_SAMPLES = 8
+# A step would change its result when it is compiled, if a pass made it more exact than Paddle's.
+CORRECTING_PASSES = {"hand_written_loss"}
+
+Sample = Sequence[int]
+
+
+@dataclass
+class _Structure:
+    """What has been compiled for the traces of one structure."""
+
+    samples: list[Sample] = field(default_factory=list)
+    segments: dict[int, Segment] = field(default_factory=dict)
+    domains: list[object] = field(default_factory=list)  # of each of those
+    varying: list[str] = field(default_factory=list)
+    exact_variants: int = 0
+
+
+class TraceCompiler:
+    def __init__(self, recorder: Any, record: RecordingRecord) -> None:
+        self._recorder, self._record = recorder, record
+        self._structures: dict[int, _Structure] = {}
+        self._ids = itertools.count()
+        self._evicted: _Structure | None = None  # another thread may still be running it
+
+    def compile(self, request: Any) -> None:
+        started, is_answered = time.perf_counter(), False
+        try:
+            with compiling("a trace"):
+                is_answered = self._answer(request, self._structure(request.structure))
+        except Exception:
+            request.close()
+            raise
+        finally:
+            self._record.compile_seconds += time.perf_counter() - started
+        if not is_answered:
+            request.close()
+
+    def compare(self, comparison: Any) -> None:
+        for structure in list(self._structures.values()):
+            if segment := structure.segments.get(comparison.variant):
+                compare(segment, comparison)
+
+    def _structure(self, key: int) -> _Structure:
+        if key not in self._structures and len(self._structures) >= MAX_STRUCTURES:
+            self._recorder.forget(oldest := self._recorder.least_recently_used())
+            self._evicted = self._structures.pop(oldest, None)
+        return self._structures.setdefault(key, _Structure())
+
+    def _answer(self, request: Any, structure: _Structure) -> bool:
+        """Returns False if traces of this structure are to stay with Paddle."""
+        if len(structure.segments) >= MAX_VARIANTS:
+            return False
+        settings = flags.current()
+        compiler = Compiler("dygraph", replace(settings, deny=settings.deny | CORRECTING_PASSES))
+        trace = Trace.described_by(*request.describe())
+        missed: list[Sample] = request.samples
+        structure.samples = [*structure.samples[: MAX_SAMPLES - len(missed)], *missed]
+
+        def translated(samples: Sequence[Sample]) -> Translated:
+            return translate(trace, samples, compiler.settings, compiler.backend.library)
+
+        result = translated(structure.samples)
+        if _domain(result) in structure.domains:  # its guards exclude the new sizes
+            result = translated(missed)
+        if result.declined and result.varying and structure.exact_variants < MAX_EXACT_VARIANTS:
+            structure.exact_variants += 1
+            result = translated(missed[-1:])
+        if result.declined:
+            if not structure.segments:
+                del self._structures[request.structure]
+            self._decline(trace, result, compiler.settings.strict)
+            return True
+        if _domain(result) in structure.domains:
+            return False
+
+        segment = compiler.segment(source_of(result.graph), result.graph)
+        self._record.threads = compiler.record.threads
+        self._record.segments.append(
+            SegmentRecord([call.kernel.op for call in trace.calls], segment)
+        )
+        if structure.segments:
+            self._record.recompilations[_cause(structure.varying, result), request.line] += 1
+        structure.segments[number := next(self._ids)] = segment
+        structure.domains.append(_domain(result))
+        structure.varying = result.varying
+        request.add_variant(number, segment.dispatcher.capsule(), *result.pattern)
+        return True
+
+    def _decline(self, trace: Trace, result: Translated, is_strict: bool) -> None:
+        """From now on such calls run at once, and the traces around them are compiled instead."""
+        for position, reason in result.declined.items():
+            self._recorder.decline(trace.calls[position].kind)
+            self._record.refusals[trace.calls[position].name] = reason
+        for position, reason in result.declined.items():
+            if is_strict and reason != DENIED and not reason.startswith("Paddle's own result"):
+                raise BridgeError(f"{trace.calls[position].name} cannot be offloaded: {reason}")
+
+
+def _domain(result: Translated) -> object:
+    """Returns a value that is equal for two translations if they accept the same traces."""
+    return hash(repr((result.pattern, result.graph.guards, result.graph.contents)))
+
+
+def _cause(before: Sequence[str], result: Translated) -> str:
+    pairs = itertools.zip_longest(before, result.varying)
+    kernel = next((new for old, new in pairs if new and old != new), None)
+    return f"a size or a number varies in {kernel}" if kernel else "the sizes are of a new kind"

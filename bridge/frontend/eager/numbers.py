@@ -1,0 +1,101 @@
+"""Generalises a trace: the numbers in which its sightings differ become parameters.
+
+Numbers that were equal in every sighting share one parameter, and a size that has always followed
+from others is expressed by them. The recorder and the executor check both on every run.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ... import ir
+from ...ir import Dim, DType, Shape, Value, dims
+from ...ir.dims import Symbol
+
+Column = tuple[int, ...]  # one number, in each sighting
+
+
+class Pattern(NamedTuple):
+    """Which traces a graph is for, and where its parameters are. See `csrc/eager/cache.h`."""
+
+    sources: list[int]
+    sizes: list[int]
+    scalars: list[tuple[int, bool]]
+    constants: list[int]
+
+
+class Numbers:
+    def __init__(self, samples: Sequence[Sequence[int]]) -> None:
+        self._columns: list[Column] = list(zip(*samples, strict=True))
+        self._sources = [-1 if min(c) == max(c) else i for i, c in enumerate(self._columns)]
+        self._sizes: dict[Column, tuple[int, Dim]] = {}  # each with its first position
+        self._scalars: dict[tuple[Column, bool], tuple[int, Value]] = {}
+        self._symbols: dict[Symbol, Column] = {}
+        self._sightings = range(len(samples))
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self._sizes) + len(self._scalars)
+
+    def latest(self, position: int) -> int:
+        return self._columns[position][-1]
+
+    def is_known(self, position: int) -> bool:
+        """Whether `size` needs no new symbol or guess for it."""
+        return self._sources[position] < 0 or self._columns[position] in self._sizes
+
+    def size(self, position: int, guesses: Iterable[Dim] = ()) -> Dim:
+        """Returns the first guess that has always been right, or else a symbol."""
+        column = self._columns[position]
+        if self._sources[position] < 0:
+            return column[0]
+        if column not in self._sizes:
+            right = (guess for guess in guesses if self._evaluate(guess) == column)
+            found = next(right, None)
+            self._sizes[column] = position, self._new_symbol(column) if found is None else found
+        self._sources[position], size = self._sizes[column]
+        return size
+
+    def shape(self, start: int, rank: int) -> Shape:
+        return tuple(map(self.size, range(start, start + rank)))
+
+    def scalar(self, position: int, is_real: bool) -> float | Value:
+        column = self._columns[position]
+        if self._sources[position] < 0:
+            return struct.unpack("d", struct.pack("q", column[0]))[0] if is_real else column[0]
+        if (column, is_real) not in self._scalars:
+            dtype = DType.float64 if is_real else DType.int64
+            self._scalars[column, is_real] = position, ir.placeholder("number", dtype, ())
+        self._sources[position], value = self._scalars[column, is_real]
+        return value
+
+    def have_been_equal(self, a: Dim, b: Dim) -> bool:
+        return a == b or not any(self._evaluate(a - b))
+
+    def inputs(self) -> tuple[Shape, list[Value]]:
+        """Returns what the vector of sizes holds, and that vector followed by the scalars."""
+        contents = tuple(size if c[0] >= 0 else -size for c, (_, size) in self._sizes.items())
+        vector = ir.placeholder("sizes", DType.int64, [len(contents)])
+        return contents, [vector, *(value for _, value in self._scalars.values())]
+
+    def pattern(self) -> Pattern:
+        return Pattern(
+            self._sources,
+            [position for position, _ in self._sizes.values()],
+            [(position, is_real) for (_, is_real), (position, _) in self._scalars.items()],
+            [c[0] if at < 0 else 0 for c, at in zip(self._columns, self._sources, strict=True)],
+        )
+
+    def _new_symbol(self, column: Column) -> Dim:
+        """A symbol is never negative, and a size has one sign in all traces of a structure."""
+        symbol = Symbol(f"s{len(self._symbols)}")
+        self._symbols[symbol] = tuple(map(abs, column))
+        return symbol.dim if column[0] >= 0 else -symbol.dim
+
+    def _evaluate(self, size: Dim) -> Column:
+        def in_sighting(index: int) -> int:
+            return int(dims.fold(size, lambda symbol: self._symbols[symbol][index]))
+
+        return tuple(map(in_sighting, self._sightings))

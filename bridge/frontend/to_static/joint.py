@@ -1,0 +1,134 @@
+"""Reads a PIR program that holds a function and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ... import flags, ir
+from ...ir import Graph, Value
+from ...ops.registry import TRANSLATORS, Translator
+from ...runtime.segment import InputSpec
+from ..offload import DENIED, is_denied
+from ..partition import partition
+from ..pir import PirBlock
+from ..records import Cluster, OpRecord, Role, Variable
+from ..translate import Declined, build_graph, constants_of
+from .refusal import Refusal
+
+
+@dataclass(frozen=True)
+class Differentiated:
+    """All but the program are Paddle's values. None stands for a gradient that does not exist."""
+
+    program: Any
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    seeds: Sequence[Any | None]  # for each output, the `full_like` that stands for its gradient
+    gradients: Sequence[Any | None]  # for each input
+    parameters: range  # the inputs that are weights and buffers
+
+
+def _seed(x: Value, value: Value) -> Value:
+    return ir.placeholder("seed", *x.type)
+
+
+class Joint:
+    """The whole program as one cluster. Raises Declined or Refusal if it cannot be one."""
+
+    def __init__(self, source: Differentiated, settings: flags.Settings) -> None:
+        block = PirBlock(source.program)
+        self._constants = constants_of(block.records)
+        self.cluster = cluster = _one_cluster(block.records, settings)
+        makers = {variable.storage: record for record in cluster.ops for variable in record.writes}
+        positions = {block.variable(value): i for i, value in enumerate(source.inputs)}
+
+        def computed(values: Sequence[Any | None]) -> dict[int, Variable]:
+            found = {i: block.variable(v) for i, v in enumerate(values) if v is not None}
+            made = {i: v for i, v in found.items() if v and v.storage in makers}
+            if len(made) < len(found) or any(v.storage in positions for v in made.values()):
+                raise Refusal("a result is a constant, or one of the inputs")
+            return made
+
+        def positions_of(variables: Sequence[Variable]) -> list[int]:
+            if not all(v.storage in positions and isinstance(v.spec, InputSpec) for v in variables):
+                raise Refusal("it reads something that is not a plain input")
+            return [positions[variable.storage] for variable in variables]
+
+        results, seeds, gradients = map(computed, (source.outputs, source.seeds, source.gradients))
+        seeding = [makers[seed] for seed in seeds.values()]
+        for record in seeding:
+            record.translator = Translator(_seed, mistyped=(), private=())
+        boundary = min(map(cluster.ops.index, seeding), default=len(cluster.ops))
+        backward = [record for record in cluster.ops[boundary:] if record not in seeding]
+        self.forward_ops = [record.name for record in cluster.ops[:boundary]]
+        self.backward_ops = [record.name for record in backward]
+
+        weights = [v for v in cluster.inputs if positions.get(v, -1) in source.parameters]
+        first_twin = len(cluster.inputs)
+        for weight, twin in _read_afresh(weights, backward).items():
+            cluster.inputs.append(twin)
+            positions[twin] = positions[weight]
+        cluster.outputs = [*results.values(), *gradients.values(), *seeds.values()]
+        self.results, self.seeded, self.differentiated = len(results), [*seeds], [*gradients]
+        self.read, self.state = positions_of(cluster.inputs), positions_of(cluster.state)
+        if any(i not in source.parameters or i in gradients for i in self.state):
+            raise Refusal("it overwrites an argument or a weight")
+        self.lasting = [
+            at for at, i in enumerate(self.read) if i in source.parameters and at >= first_twin
+        ]
+        self.specs = [
+            v.spec for v in cluster.inputs + cluster.state if isinstance(v.spec, InputSpec)
+        ]
+
+    def graph(self, specs: Sequence[InputSpec]) -> Graph:
+        """From inputs, state, masks and seeds to results and gradients. Raises Declined."""
+        graph = build_graph(self.cluster, self._constants, specs)
+        first_seed = len(graph.outputs) - len(self.seeded)
+        return replace(
+            graph,
+            inputs=graph.inputs + graph.outputs[first_seed:],
+            outputs=graph.outputs[:first_seed],
+            updates={i: new for i, new in graph.updates.items() if new is not graph.inputs[i]},
+        )
+
+
+def reads_private_result(record: OpRecord) -> bool:
+    """Whether it is the gradient of an op that saves something in a form of its own."""
+    forward = TRANSLATORS.get(record.name.removesuffix("_grad"))
+    return bool(forward and forward.private)
+
+
+def _read_afresh(weights: Sequence[Variable], ops: Sequence[OpRecord]) -> dict[Variable, Variable]:
+    """Gives the ops twins of the weights, so that they reuse nothing computed from the old values.
+
+    A step of the optimizer may come between a forward pass and its backward pass.
+    """
+    twins = {weight: Variable(weight.spec) for weight in weights}
+
+    def afresh(slot: Any) -> Any:
+        return list(map(afresh, slot)) if isinstance(slot, list) else twins.get(slot, slot)
+
+    for record in (record for record in ops if not reads_private_result(record)):
+        record.inputs = {name: afresh(slot) for name, slot in record.inputs.items()}
+    read = {variable for record in ops for variable in record.reads}
+    return {weight: twin for weight, twin in twins.items() if twin in read}
+
+
+def _is_work(record: OpRecord) -> bool:
+    if record.role is Role.SOURCE:
+        return record.name == "full"  # which is no constant if something overwrites it
+    return record.role is Role.COMPUTE or (record.role is Role.STRUCTURE and bool(record.writes))
+
+
+def _one_cluster(records: Sequence[OpRecord], settings: flags.Settings) -> Cluster:
+    work = list(filter(_is_work, records))
+    for record in work:
+        if is_denied(record.name, settings):
+            raise Declined(record, DENIED)
+    constants = [record for record in records if record.role is Role.CONSTANT]
+    for item in partition([*constants, *work], set(work)):
+        if isinstance(item, Cluster):
+            return item
+    raise Refusal("it computes nothing")

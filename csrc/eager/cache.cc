@@ -1,0 +1,174 @@
+#include "eager/cache.h"
+
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
+
+#include "core/lock.h"
+#include "eager/settings.h"
+#include "paddle/tensors.h"
+
+namespace bridge::eager {
+namespace {
+
+// Less than this costs no more in Paddle than a call of the engine does.
+constexpr size_t kFewestCalls = 12;
+constexpr int64_t kFewestElements = 1 << 16;
+
+constexpr size_t kMostRememberedWords = 1 << 21, kWordsInEntry = 32;
+
+// So many compilations that have not paid off double the sightings that the next one needs.
+constexpr size_t kPatience = 48;
+constexpr int64_t kRunsToPayOff = 2;
+
+struct Compiled {
+  std::vector<int64_t> structure;
+  Variants variants;
+  bool is_closed = false;  // to more variants
+  uint64_t last_use = 0;
+};
+
+struct Sightings {
+  size_t count = 0;
+  std::vector<int64_t> latest;
+};
+
+struct Cache {
+  std::unordered_map<uint64_t, Compiled> compiled;
+  std::unordered_map<uint64_t, Sightings> sightings;
+  std::deque<std::pair<uint64_t, size_t>> arrivals;  // the hash and the words of each of those
+  size_t remembered_words = 0;
+  size_t sightings_needed = 2;
+  uint64_t clock = 0;
+
+  Compiled* find(const Signature& signature) {
+    const auto found = compiled.find(signature.hash);
+    const bool is_same = found != compiled.end() && found->second.structure == signature.structure;
+    return is_same ? &found->second : nullptr;
+  }
+
+  Sightings& sightings_of(const Signature& signature) {
+    if (!sightings.count(signature.hash)) {
+      for (; remembered_words > kMostRememberedWords; arrivals.pop_front()) {
+        sightings.erase(arrivals.front().first);
+        remembered_words -= arrivals.front().second;
+      }
+      arrivals.emplace_back(signature.hash, signature.numbers.size() + kWordsInEntry);
+      remembered_words += arrivals.back().second;
+    }
+    return sightings[signature.hash];
+  }
+
+  void adjust_patience(int64_t settings) {
+    size_t idle = 0;
+    for (const auto& [hash, entry] : compiled) {
+      if (entry.structure.front() != settings) continue;
+      for (const auto& variant : entry.variants) idle += variant->runs < kRunsToPayOff;
+    }
+    sightings_needed = size_t{2} << std::min<size_t>(idle / kPatience, 16);
+  }
+}& cache = *new Cache;
+
+bool is_worth_compiling(const Trace& trace) {
+  int64_t elements = 0;
+  for (const Buffer& buffer : trace.buffers) elements += common::product(buffer.shape);
+  return trace.calls.size() >= kFewestCalls || elements >= kFewestElements;
+}
+
+}  // namespace
+
+bool Variant::fits(const std::vector<int64_t>& numbers) const {
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const int32_t source = pattern_.sources[i];
+    if (numbers[i] != (source < 0 ? pattern_.constants[i] : numbers[source])) return false;
+  }
+  return true;
+}
+
+Variant::Inputs Variant::inputs(const Trace& trace, const std::vector<int64_t>& numbers) const {
+  Inputs inputs;
+  for (const Buffer& buffer : trace.buffers) {
+    if (!buffer.is_input()) continue;
+    inputs.buffers.push_back(buffer.stored());
+    inputs.tensors.push_back(
+        {inputs.buffers.back()->ptr(), from_paddle(buffer.dtype), buffer.stored_shape()});
+  }
+  for (const int32_t at : pattern_.sizes) inputs.parameters.push_back(std::abs(numbers[at]));
+  for (const auto& [at, is_real] : pattern_.scalars) inputs.parameters.push_back(numbers[at]);
+  int64_t* next = inputs.parameters.data();
+  inputs.tensors.push_back({next, DType::kInt64, {static_cast<int64_t>(pattern_.sizes.size())}});
+  next += pattern_.sizes.size();
+  for (const auto& [at, is_real] : pattern_.scalars) {
+    inputs.tensors.push_back({next++, is_real ? DType::kFloat64 : DType::kInt64, {}});
+  }
+  return inputs;
+}
+
+bool Variant::try_run(Trace& trace, const std::vector<int64_t>& numbers) const {
+  static const auto& pool = *new auto(OutputPool::shared());
+  std::vector<const Buffer*> outputs;
+  for (const Buffer& buffer : trace.buffers) {
+    if (!buffer.is_input()) buffer.memory->set_contents({});  // such as the last step's gradients
+    if (buffer.is_output()) outputs.push_back(&buffer);
+  }
+  std::vector<Holder> results(outputs.size());
+  const auto allocate = [&](size_t index, DType, const Dims&) {
+    return (results[index] = pool->allocate(outputs[index]->memory->size()))->ptr();
+  };
+  if (!code_->try_run(inputs(trace, numbers).tensors, allocate)) return false;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i]->memory->set_contents({std::move(results[i]), outputs[i]->is_channels_last});
+  }
+  ++runs;
+  return true;
+}
+
+Variants variants_for(const Signature& signature) {
+  const auto lock = lock_shared_state();
+  Compiled* const entry = cache.find(signature);
+  if (entry) entry->last_use = ++cache.clock;
+  return entry ? entry->variants : Variants();
+}
+
+Miss count_miss(const Trace& trace, const Signature& signature) {
+  if (!settings.ignores_costs && !is_worth_compiling(trace)) return {Reason::kTooLittleWork, {}};
+  std::vector<int64_t> previous;
+  {
+    const auto lock = lock_shared_state();
+    const Compiled* const entry = cache.find(signature);
+    if (entry && entry->is_closed) return {Reason::kNotCompiled, {}};
+    Sightings& seen = cache.sightings_of(signature);
+    previous = std::exchange(seen.latest, signature.numbers);
+    if (++seen.count == 2) cache.adjust_patience(signature.settings());
+    if (seen.count < cache.sightings_needed) return {Reason::kNotRecurring, {}};
+    seen = {};
+  }
+  Request request{trace, signature, {std::move(previous), signature.numbers}, {}};
+  for (Buffer& buffer : request.trace.buffers) buffer.memory.reset();
+  return {Reason::kNotRecurring, std::move(request)};
+}
+
+void answer(const Signature& signature, std::shared_ptr<const Variant> variant) {
+  const auto lock = lock_shared_state();
+  Compiled& entry = cache.compiled[signature.hash];
+  if (entry.structure.empty()) entry.structure = signature.structure;
+  if (entry.structure != signature.structure) return;  // two have one hash, and the first keeps it
+  entry.last_use = ++cache.clock;
+  entry.is_closed |= !variant;
+  if (variant) entry.variants.push_back(std::move(variant));
+}
+
+uint64_t least_recently_used() {
+  const auto lock = lock_shared_state();
+  const auto is_older = [](auto& a, auto& b) { return a.second.last_use < b.second.last_use; };
+  const auto oldest = std::min_element(cache.compiled.begin(), cache.compiled.end(), is_older);
+  return oldest == cache.compiled.end() ? 0 : oldest->first;
+}
+
+void forget(uint64_t structure) {
+  decltype(cache.compiled)::node_type dropped;  // it needs the GIL to die, so it outlives the lock
+  const auto lock = lock_shared_state();
+  dropped = cache.compiled.extract(structure);
+}
+
+}  // namespace bridge::eager

@@ -1,0 +1,58 @@
+// The three ways in which the recorder gets between Paddle and its own code, on x86-64 Linux.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace bridge::eager {
+
+// The arguments of a call of any signature, where the System V convention puts them.
+struct Frame {
+  static constexpr size_t kIntegerRegisters = 6, kRealRegisters = 8, kMostStackWords = 48;
+
+  uint64_t integers[kIntegerRegisters];
+  uint64_t reals[kRealRegisters];
+  const uint64_t* stack;
+
+  // Calls a function of the same signature, of which `stack_words` are not in registers.
+  void forward_to(void* function, size_t stack_words) const;
+};
+
+// Reads the arguments of a frame in order. A class that is not trivial comes as its address.
+class FrameReader {
+ public:
+  explicit FrameReader(const Frame& frame) : frame_(frame) {}
+
+  uint64_t integer() {
+    return integers_ < Frame::kIntegerRegisters ? frame_.integers[integers_++] : spilled();
+  }
+  uint64_t real() { return reals_ < Frame::kRealRegisters ? frame_.reals[reals_++] : spilled(); }
+
+  template <typename T>
+  T* pointer() {
+    return reinterpret_cast<T*>(integer());
+  }
+
+ private:
+  uint64_t spilled() { return frame_.stack[spilled_++]; }
+
+  const Frame& frame_;
+  size_t integers_ = 0, reals_ = 0, spilled_ = 0;
+};
+
+constexpr size_t kStubCount = 8192;
+
+// Returns a function of any signature, which calls `bridge_enter_stub` with this number.
+void* stub(size_t number);
+
+// Has a library's calls of a symbol go to `target`. Returns false if it makes none through its PLT.
+bool redirect_calls(std::string_view library, std::string_view symbol, void* target);
+
+// Overwrites a pointer in memory that may be read-only, such as an entry of a vtable.
+bool overwrite(void** slot, void* target);
+
+}  // namespace bridge::eager
+
+extern "C" __attribute__((visibility("hidden"))) void bridge_enter_stub(
+    uint32_t number, const bridge::eager::Frame& frame);

@@ -1,0 +1,146 @@
+// The recorder as Python sees it. `frontend/eager/native.py` is its only user.
+#include "eager/module.h"
+
+#include <pybind11/stl.h>
+
+#include "eager/descriptions.h"
+#include "eager/python_host.h"
+#include "eager/recorder.h"
+#include "eager/schema.h"
+#include "eager/statistics.h"
+#include "eager/table.h"
+#include "paddle/tensors.h"
+#include "paddle/utils/pybind.h"
+
+namespace bridge::eager {
+namespace {
+
+const char* const kReasons[] = {"there is no translator for it",
+                                "an operand's type or layout is not supported",
+                                "its tensors are tiny or empty",
+                                "the first call of each kind runs at once",
+                                "an attribute has a new value, or keeps changing",
+                                "its result is not what Paddle's own inference says",
+                                "declined",
+                                "it writes memory that is shared outside Paddle",
+                                "it writes a small part of a tensor",
+                                "an index or a value is out of range",
+                                "its trace had not recurred yet",
+                                "its trace has too little work",
+                                "its trace could not be compiled",
+                                "FLAGS_bridge_check gives Paddle's results"};
+static_assert(std::size(kReasons) == static_cast<size_t>(Reason::kCount));
+
+// Paddle's pybind11 shares no types with ours, but lays out its objects in the same way.
+phi::DenseTensor& as_dense(py::handle object) {
+  const auto* instance = reinterpret_cast<const py::detail::instance*>(object.ptr());
+  return *static_cast<phi::DenseTensor*>(instance->simple_value_holder[0]);
+}
+
+[[noreturn]] void raise(common::ErrorCode code, const std::string& message) {
+  if (code == common::ErrorCode::INVALID_ARGUMENT) throw py::value_error(message);
+  if (code == common::ErrorCode::OUT_OF_RANGE) throw py::index_error(message);
+  throw std::runtime_error(message);
+}
+
+// Runs these threads' traces, and raises whatever this thread has not been told yet.
+void settle(Threads threads, const std::string& cause) {
+  Recorder* const recorder = Suspension::depth ? nullptr : Recorder::of_this_thread();
+  if (!recorder) return;
+  if (threads || recorder->is_behind()) {
+    try {
+      const py::gil_scoped_release no_gil;
+      if (threads) recorder->flush(threads, cause);
+      recorder->catch_up();
+    } catch (const common::enforce::EnforceNotMet& error) {
+      raise(error.code(), error.simple_error_str());
+    }
+  }
+  host::raise_postponed();
+}
+
+void flush(const std::string& cause) {
+  if (const Recorder* recorder = Recorder::of_this_thread()) settle(recorder->bit(), cause);
+}
+
+// Calls a method that copies from the tensor.
+py::object read(const py::function& method, const paddle::Tensor& tensor, const py::args& args,
+                const py::kwargs& kwargs) {
+  const Memory* const memory = tensor.is_dense_tensor() ? Memory::of(dense(tensor)) : nullptr;
+  settle(memory ? memory->writers.load() : 0, "a result is read");
+  if (const auto failure = memory ? memory->failure : nullptr) {
+    throw std::runtime_error("this tensor was never computed, because " + *failure);
+  }
+  const OnlyReading only_reading;
+  return method(*args, **kwargs);
+}
+
+py::tuple collect_statistics() {
+  py::list fallbacks;
+  for (const Kernel* kernel : all_kernels()) {
+    for (size_t reason = 0; reason < std::size(kReasons); ++reason) {
+      const int64_t count = kernel->left_to_paddle[reason];
+      if (count) fallbacks.append(py::make_tuple(kernel->name, kReasons[reason], count));
+    }
+  }
+  return py::make_tuple(statistics.calls_in_engine.load(), statistics.engine_nanoseconds * 1e-9,
+                        statistics.paddle_nanoseconds * 1e-9, fallbacks, statistics.flushes());
+}
+
+void configure(bool is_on, int64_t id, bool is_checking, bool is_strict) {
+  settings.is_on = false;
+  flush_all();
+  settings.id = id;
+  settings.is_checking = is_checking;
+  settings.is_strict = is_strict;
+  settings.is_on = is_on;
+}
+
+void add_variant(const Request& request, int64_t id, const py::capsule& code,
+                 std::vector<int32_t> sources, std::vector<int32_t> sizes,
+                 std::vector<std::pair<int32_t, bool>> scalars, std::vector<int64_t> constants) {
+  Variant::Pattern pattern{std::move(sources), std::move(constants), std::move(sizes),
+                           std::move(scalars)};
+  const auto& runnable = *code.get_pointer<std::shared_ptr<Runnable>>();
+  answer(request.signature, std::make_shared<Variant>(id, std::move(pattern), runnable));
+}
+
+}  // namespace
+
+void bind_recorder(py::module_ module) {
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  py::class_<Request>(module, "Request")
+      .def_property_readonly("structure", [](const Request& r) { return r.signature.hash; })
+      .def_readonly("samples", &Request::samples)
+      .def_readonly("line", &Request::line)
+      .def("describe", [](const Request& r) { return describe(r.trace, r.signature); })
+      .def("add_variant", add_variant)
+      .def("close", [](const Request& request) { answer(request.signature, nullptr); });
+  py::class_<Comparison>(module, "Comparison")
+      .def_property_readonly("variant", [](const Comparison& c) { return c.variant->id; })
+      .def_property_readonly("numbers", [](const Comparison& c) { return c.signature.numbers; })
+      .def("describe", [](const Comparison& c) { return describe(c.trace, c.signature); })
+      .def("replay", replay_for_check);
+
+  module.def("install", [](py::object callbacks, std::vector<std::string> framework_folders) {
+    host::connect(std::move(callbacks), std::move(framework_folders));
+    return install();
+  });
+  module.def("configure", configure, no_gil);
+  module.def("ignore_costs", [](bool is_on) { settings.ignores_costs = is_on; });
+  module.def("flush", flush);
+  module.def("read", read);
+  module.def("lend", [](py::handle from, py::handle to) { as_dense(to) = lend(as_dense(from)); });
+  module.def("expose", [](py::handle tensor) { expose(as_dense(tensor)); });
+  module.def("suspend", [](int change) { Suspension::depth += change; });
+  module.def("before_fork", [] { ++settings.forks, flush_all(); }, no_gil);
+  module.def("after_fork_in_parent", [] { --settings.forks; });
+  module.def("after_fork_in_child", after_fork_in_child);
+  module.def("schema_of", schema_of);
+  module.def("decline", decline);
+  module.def("least_recently_used", least_recently_used);
+  module.def("forget", forget);
+  module.def("statistics", collect_statistics);
+}
+
+}  // namespace bridge::eager

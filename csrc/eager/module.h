@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace bridge::eager {
+
+void bind_recorder(pybind11::module_ module);
+
+}  // namespace bridge::eager

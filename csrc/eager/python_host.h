@@ -1,0 +1,17 @@
+// Connects `host.h` to the Python object that answers for it.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+namespace bridge::eager::host {
+
+// Code in the folders is not the user's.
+void connect(pybind11::object callbacks, std::vector<std::string> framework_folders);
+
+// Raises the exception of a callback, which could not travel through Paddle's own frames.
+void raise_postponed();
+
+}  // namespace bridge::eager::host

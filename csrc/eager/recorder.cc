@@ -1,0 +1,219 @@
+#include "eager/recorder.h"
+
+#include <cstring>
+
+#include "core/lock.h"
+#include "eager/images.h"
+#include "eager/table.h"
+#include "paddle/common/flags.h"
+
+COMMON_DECLARE_bool(check_nan_inf);
+COMMON_DECLARE_bool(use_onednn);
+
+namespace bridge::eager {
+namespace {
+
+// A trace of this many calls is cut where it starts to repeat, and one of the most calls anywhere.
+constexpr size_t kManyCalls = 1024, kMostCalls = 16384;
+constexpr uint32_t kUsesInLoop = 32;
+constexpr size_t kMostHeldBytes = size_t{128} << 20;  // of fed data that only the trace still holds
+
+// A recorder is never freed, so any thread may flush it. The next new thread takes it over.
+std::atomic<Recorder*> recorders[64];
+Threads taken = 0;
+
+class Lease {
+ public:
+  Lease() {
+    if (!host::is_python_thread()) return;
+    auto lock = lock_shared_state();
+    if (!~taken) return;
+    const int number = __builtin_ctzll(~taken);
+    if (!recorders[number]) recorders[number] = new Recorder(Threads{1} << number);
+    recorder = recorders[number];
+    taken |= recorder->bit();
+    lock.unlock();
+    recorder->take_failure();  // of an earlier thread, whose results still tell whoever reads them
+  }
+
+  // The trace stays pending, as the libraries' own state for this thread may be gone already.
+  ~Lease() {
+    if (!recorder) return;
+    const auto lock = lock_shared_state();
+    taken &= ~std::exchange(recorder, nullptr)->bit();
+  }
+
+  Recorder* recorder = nullptr;
+};
+
+// Cutting such a trace costs little. One that waits for its backward pass has saved too much.
+bool is_mostly_dead(const Trace& trace) {
+  size_t made = 0, live = 0;
+  for (const Buffer& buffer : trace.buffers) {
+    made += buffer.is_new;
+    live += buffer.is_new && buffer.memory.use_count() > 1;
+  }
+  return live * 4 <= made;
+}
+
+// Whoever shares the memory could change it unseen before the trace runs.
+phi::DenseTensor snapshot(const phi::DenseTensor& tensor) {
+  const View view(0, tensor);
+  const size_t bytes = (view.reach() - view.offset) * phi::SizeOf(view.dtype);
+  const Holder copy = allocate(bytes);
+  std::memcpy(copy->ptr(), tensor.data(), bytes);
+  phi::DenseTensor result(std::make_shared<Memory>(copy), tensor.meta());
+  meta_of(result).offset = 0;
+  return result;
+}
+
+}  // namespace
+
+Recorder* Recorder::of_this_thread() {
+  thread_local Lease lease;
+  return lease.recorder;
+}
+
+Recorder* Recorder::numbered(int number) { return recorders[number]; }
+
+Recorder* Recorder::current() {
+  // With the first flag Paddle reads every result, and with the second it has layouts of its own.
+  const bool may_record =
+      settings.is_on && !Suspension::depth && !FLAGS_check_nan_inf && !FLAGS_use_onednn;
+  return may_record ? of_this_thread() : nullptr;
+}
+
+bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
+                      const Verdict& verdict, bool may_fail) {
+  Threads others = 0;
+  for (const phi::DenseTensor* tensor : arguments.inputs) {
+    if (const Memory* memory = tensor ? Memory::of(*tensor) : nullptr) others |= memory->writers;
+  }
+  for (const phi::DenseTensor* tensor : arguments.outputs) {
+    const Memory* const memory = tensor ? Memory::of(*tensor) : nullptr;
+    if (memory) others |= memory->readers | memory->writers;
+  }
+  if (others &= ~bit_) flush(others, "another thread needs a tensor");
+  while (is_time_to_cut(kernel, arguments)) {
+    flush(bit_, "a loop starts again, or the trace is long");
+  }
+  catch_up();
+
+  Call call{&kernel, kind, {}, arguments.inputs.size(), arguments.slots, {}, {}, {}, {}};
+  if (may_fail) call.line = host::users_line();
+  const std::lock_guard lock(mutex_);
+  if (settings.forks || !settings.is_on) return false;
+  for (const auto* tensors : {&arguments.inputs, &arguments.outputs}) {
+    for (const phi::DenseTensor* tensor : *tensors) {
+      const auto found = buffer_numbers_.find(tensor ? Memory::of(*tensor) : nullptr);
+      const bool is_known = found != buffer_numbers_.end();
+      if (is_known && trace_.buffers[found->second].dtype != tensor->dtype()) return false;
+    }
+  }
+
+  const uint64_t unwritten =
+      verdict.unwritten | (kernel.prepare ? kernel.prepare(*this, arguments, call) : 0);
+  call.views.reserve(arguments.inputs.size() + arguments.outputs.size());
+  for (const phi::DenseTensor* tensor : arguments.inputs) call.views.push_back(operand(tensor));
+  for (size_t i = 0; i < arguments.outputs.size(); ++i) {
+    phi::DenseTensor* const tensor = arguments.outputs[i];
+    if (i >= 64 || !(unwritten >> i & 1)) {
+      call.views.push_back(result(tensor));
+      continue;
+    }
+    call.views.emplace_back(View::kShapeOnly, *tensor);
+    if (verdict.emptied >> i & 1) holder_of(tensor->Resize({0})) = allocate(0);
+  }
+  call.attributes = std::move(arguments.attributes);
+  mark_images(trace_, call);
+  trace_.calls.push_back(std::move(call));
+  return true;
+}
+
+// A loop that reads nothing is cut at the same place in each round, so that its traces recur.
+bool Recorder::is_time_to_cut(const Kernel& kernel, const Arguments& arguments) {
+  const std::lock_guard lock(mutex_);
+  const size_t length = trace_.calls.size();
+  if (length == 0) first_weight_ = {};  // the call that set it may not have been recorded after all
+  if (const Memory* weight = kernel.applies_weight ? Memory::of(*arguments.inputs[1]) : nullptr) {
+    const auto found = buffer_numbers_.find(weight);
+    const bool is_known = found != buffer_numbers_.end();
+    const bool is_in_loop =
+        is_known && ++trace_.buffers[found->second].uses_as_weight >= kUsesInLoop;
+    const bool starts_again = first_weight_ == std::pair(&kernel, weight);
+    if (length >= kManyCalls ? starts_again || is_in_loop
+                             : starts_again && is_mostly_dead(trace_)) {
+      return true;
+    }
+    if (!first_weight_.first && !weight->writers) first_weight_ = {&kernel, weight};
+  }
+  if (newly_held_bytes_ > kMostHeldBytes / 4) {
+    size_t held = newly_held_bytes_ = 0;
+    for (const auto& [memory, number] : buffer_numbers_) {
+      if (!memory->is_computed && trace_.buffers[number].memory.use_count() == 1)
+        held += memory->size();
+    }
+    if (held > kMostHeldBytes) return true;
+  }
+  return length >= (first_weight_.first ? kMostCalls : kManyCalls);
+}
+
+View Recorder::extra(const phi::DenseTensor& tensor) { return operand(&tensor); }
+
+void Recorder::copy(const phi::DenseTensor& from, phi::DenseTensor& to, uint64_t kind) {
+  to = phi::DenseTensor(Holder(), phi::DenseTensorMeta(from.dtype(), from.dims()));
+  const Kernel* const kernel = kernel_for("assign", from.dtype());
+  trace_.calls.push_back({kernel, kind, {operand(&from), result(&to)}, 1, {1, 1}, {}, {}, {}, {}});
+}
+
+View Recorder::operand(const phi::DenseTensor* tensor) {
+  if (!tensor) return {};
+  if (!has_bytes(tensor) || tensor->numel() == 0) return {View::kShapeOnly, *tensor};
+  Memory* const memory = Memory::of(*tensor);
+  if (!memory || memory->is_exposed()) {
+    const phi::DenseTensor copy = snapshot(*tensor);
+    return operand(&copy);
+  }
+  if (!(memory->readers & bit_)) memory->readers |= bit_;
+  return {buffer_for(*tensor, false), *tensor};
+}
+
+View Recorder::result(phi::DenseTensor* tensor) {
+  if (!tensor) return {};
+  const bool is_new = !has_bytes(tensor);
+  if (is_new) {
+    holder_of(*tensor) = std::make_shared<Memory>(tensor->numel() * phi::SizeOf(tensor->dtype()));
+    meta_of(*tensor).offset = 0;
+    tensor->set_strides(phi::DenseTensorMeta::calc_strides(tensor->dims()));
+    Memory::of(*tensor)->is_computed = true;
+  }
+  Memory& memory = *Memory::of(*tensor);
+  memory.writers |= bit_;
+  memory.failure.reset();
+  return {buffer_for(*tensor, is_new), *tensor};
+}
+
+int Recorder::buffer_for(const phi::DenseTensor& tensor, bool is_new) {
+  const auto [entry, is_first] =
+      buffer_numbers_.try_emplace(Memory::of(tensor), trace_.buffers.size());
+  if (is_first) {
+    Buffer& buffer = trace_.buffers.emplace_back();
+    buffer.memory = std::static_pointer_cast<Memory>(tensor.Holder());
+    buffer.dtype = tensor.dtype();
+    buffer.is_new = is_new;
+    if (!buffer.memory->is_computed) newly_held_bytes_ += buffer.memory->size();
+  }
+  return entry->second;
+}
+
+// Another thread may have held its lock, though only to find that it was not to record.
+void after_fork_in_child() {
+  Recorder* const own = Recorder::of_this_thread();
+  for (auto& recorder : recorders) {
+    if (recorder != own) recorder = nullptr;
+  }
+  taken = own ? own->bit() : 0;
+  settings.forks = 0;
+}
+
+}  // namespace bridge::eager

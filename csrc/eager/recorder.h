@@ -1,0 +1,94 @@
+// Each Python thread has a recorder, which builds a trace and runs it when its results are needed.
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "eager/host.h"
+#include "eager/replay.h"
+#include "eager/settings.h"
+#include "eager/vetting.h"
+
+namespace bridge::eager {
+
+// While one lives, this thread's kernels run as if there were no recorder.
+class Suspension {
+ public:
+  Suspension() { ++depth; }
+  ~Suspension() { --depth; }
+
+  static inline thread_local int depth = 0;
+};
+
+class Recorder {
+ public:
+  // Returns null for a thread that may not record at the moment.
+  static Recorder* current();
+
+  // Returns null for a thread that is not Python's, or if there are too many.
+  static Recorder* of_this_thread();
+
+  // Returns null if no thread has had that number.
+  static Recorder* numbered(int number);
+
+  explicit Recorder(Threads bit) : bit_(bit) {}
+
+  // Returns false if the call must run at once after all. Otherwise its results are now pending.
+  bool record(const Kernel& kernel, Arguments& arguments, uint64_t kind, const Verdict& verdict,
+              bool may_fail);
+
+  // These two are for a kernel's `prepare`. This makes an operand that the kernel itself lacks.
+  View extra(const phi::DenseTensor& tensor);
+  // This records a copy into a new tensor, as a part of a call of that kind.
+  void copy(const phi::DenseTensor& from, phi::DenseTensor& to, uint64_t kind);
+
+  // The rest are for safe points, where Python may be called.
+
+  // Runs the traces of these threads, having compiled this thread's own if it is time to.
+  enum Recurrence { kMayRecur, kWillNotRecur };
+  void flush(Threads threads, const std::string& cause, Recurrence recurrence = kMayRecur);
+
+  // Does what the barrier had to put off, and throws the error of a trace that has failed since.
+  void catch_up();
+
+  std::optional<Failure> take_failure();
+
+  Threads bit() const { return bit_; }
+  bool is_behind() const { return is_behind_; }
+
+ private:
+  friend void flush_at_barrier(Threads threads) noexcept;
+  friend void flush_all();
+
+  bool is_time_to_cut(const Kernel& kernel, const Arguments& arguments);
+  View operand(const phi::DenseTensor* tensor);
+  View result(phi::DenseTensor* tensor);
+  int buffer_for(const phi::DenseTensor& tensor, bool is_new);
+  void flush_without_python(std::string cause, std::string line);
+  bool run_compiled(const Signature& signature);
+  void run_in_paddle(Reason reason);
+  void reset();
+
+  const Threads bit_;
+  std::mutex mutex_;  // over all below, as any thread may flush this one's trace
+  Trace trace_;
+  std::unordered_map<const Memory*, int> buffer_numbers_;
+  std::pair<const Kernel*, const Memory*> first_weight_;
+  size_t newly_held_bytes_ = 0;
+
+  // What waits for a safe point.
+  std::atomic<bool> is_behind_ = false;
+  std::vector<Request> requests_;
+  std::vector<Comparison> comparisons_;
+  std::vector<std::string> unplaced_flushes_;
+  std::optional<Failure> failure_;
+};
+
+// These need no Python, and may be called on any thread.
+void flush_at_barrier(Threads threads) noexcept;
+void flush_all();
+
+// Forgets the threads that a child process lacks.
+void after_fork_in_child();
+
+}  // namespace bridge::eager

@@ -1,0 +1,19 @@
+// The recorder's switches, which Python sets.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace bridge::eager {
+
+struct Settings {
+  std::atomic<bool> is_on = false, is_checking = false, is_strict = false;
+  std::atomic<int64_t> id = 0;  // differs wherever compiled code would
+  std::atomic<int> forks = 0;   // that are under way
+  // Tests set this, so that even the smallest work reaches the engine.
+  std::atomic<bool> ignores_costs = false;
+};
+
+inline Settings settings;
+
+}  // namespace bridge::eager

@@ -1,0 +1,94 @@
+#include "eager/table.h"
+
+#include <cstring>
+#include <map>
+
+#include "eager/direct_calls.h"
+#include "eager/dispatch.h"
+#include "eager/indices.h"
+#include "eager/special.h"
+#include "paddle/phi/core/kernel_context.h"
+
+namespace bridge::eager {
+namespace {
+
+auto& kernels = *new std::vector<Kernel*>;  // by the number of each one's stub
+auto& by_name = *new std::map<std::pair<std::string, phi::DataType>, const Kernel*>;
+
+// Eager mode calls a kernel through a private member, which an explicit instantiation may name.
+void*& eager_entry_of(phi::Kernel& kernel);
+template <auto member>
+struct EagerEntry {
+  friend void*& eager_entry_of(phi::Kernel& kernel) { return kernel.*member; }
+};
+template struct EagerEntry<&phi::Kernel::variadic_fn_>;
+
+// Paddle asks this of nearly every tensor, and its own version would go through the barrier.
+bool is_initialized(const phi::DenseTensor* tensor) {
+  return Memory::of(*tensor) || (tensor->Holder() && tensor->Holder()->ptr());
+}
+
+bool patch_initialized() {
+  const phi::DenseTensor sample;
+  const auto member = &phi::DenseTensor::initialized;
+  ptrdiff_t offset;  // of a virtual function in its vtable, plus one
+  std::memcpy(&offset, &member, sizeof offset);
+  char* const vtable = *reinterpret_cast<char* const*>(&sample);
+  return offset % 2 == 1 && overwrite(reinterpret_cast<void**>(vtable + offset - 1),
+                                      reinterpret_cast<void*>(is_initialized));
+}
+
+// The recorder is only right if Paddle asks for the address on every access.
+bool has_barrier() {
+  struct Probe : phi::Allocation {
+    Probe() : Allocation(this, sizeof(float), phi::CPUPlace()) {}
+    void* ptr() const noexcept override { return &element; }
+    mutable float element = 0;
+  };
+  const auto probe = std::make_shared<Probe>();
+  phi::DenseTensor tensor(probe, phi::DenseTensorMeta(phi::DataType::FLOAT32, {1}));
+  return tensor.data() == &probe->element &&
+         cpu_context()->Alloc(&tensor, phi::DataType::FLOAT32) == &probe->element;
+}
+
+}  // namespace
+
+std::string install() {
+  if (!has_barrier()) return "a tensor's memory can be reached without `Allocation::ptr`";
+  std::vector<phi::Kernel*> entries;
+  for (auto& [name, variants] : phi::KernelFactory::Instance().kernels()) {
+    for (auto& [key, stock] : variants) {
+      const bool is_strided = key.layout() == phi::DataLayout::STRIDED;
+      auto kernel = std::make_unique<Kernel>();
+      if (key.backend() != phi::Backend::CPU || !read_signature(stock, *kernel)) continue;
+      kernel->name = name;
+      kernel->is_strided = is_strided;
+      kernel->boxed = [stock = stock](phi::KernelContext* context) { stock(context); };
+      attach_index_check(*kernel);
+      attach_special_handling(*kernel);
+      if (!is_strided) by_name[{name, key.dtype()}] = kernel.get();
+      entries.push_back(&stock);
+      kernels.push_back(kernel.release());
+    }
+  }
+  if (kernels.size() > kStubCount) return "Paddle has more kernels than the bridge has stubs";
+  if (!patch_initialized()) return "`DenseTensor::initialized` cannot be replaced";
+  if (std::string missing = redirect_direct_calls(kernels); !missing.empty()) {
+    return "Paddle does not call " + missing + " through its PLT";
+  }
+  for (size_t i = 0; i < entries.size(); ++i) eager_entry_of(*entries[i]) = stub(i);
+  return "";
+}
+
+const Kernel* kernel_for(const std::string& name, phi::DataType dtype) {
+  const auto found = by_name.find({name, dtype});
+  return found == by_name.end() ? nullptr : found->second;
+}
+
+const std::vector<Kernel*>& all_kernels() { return kernels; }
+
+}  // namespace bridge::eager
+
+void bridge_enter_stub(uint32_t number, const bridge::eager::Frame& frame) {
+  bridge::eager::dispatch(*bridge::eager::kernels[number], frame);
+}

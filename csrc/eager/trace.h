@@ -1,0 +1,78 @@
+// A trace is the kernel calls that one thread has recorded and not yet run.
+#pragma once
+
+#include <random>
+#include <unordered_map>
+#include <vector>
+
+#include "eager/kernel.h"
+#include "eager/memory.h"
+
+namespace bridge::eager {
+
+// An operand or a result: a strided view of one of the trace's buffers.
+struct View {
+  static constexpr int kAbsent = -2, kShapeOnly = -1;
+
+  int buffer = kAbsent;
+  phi::DataType dtype{};
+  bool is_contiguous = true;
+  int64_t offset = 0;  // in elements, like the strides
+  phi::DDim dims, strides;
+
+  View() = default;
+  View(int buffer, const phi::DenseTensor& tensor);
+
+  int64_t reach() const;  // one past its last element in the buffer
+  bool is_dense_from_start() const { return is_contiguous && offset == 0; }
+  phi::DenseTensor tensor(Holder holder) const;
+};
+
+struct Call {
+  const Kernel* kernel;
+  uint64_t kind;            // see `kind_of`
+  std::vector<View> views;  // the inputs, then the outputs
+  size_t input_count;
+  paddle::small_vector<uint32_t, 24> slots;
+  std::vector<phi::Attribute> attributes;
+
+  // What the kernel's `prepare` has left. A replay starts from the generator as it was.
+  std::vector<View> extras;
+  std::shared_ptr<const std::mt19937_64> generator;
+
+  std::string line;  // of the user's code, if the call may fail on its data
+};
+
+struct Buffer {
+  std::shared_ptr<Memory> memory;
+  phi::DataType dtype;
+  bool is_new;  // a call in this trace made it
+  uint32_t uses_as_weight = 0;
+
+  // These are known once the trace is complete.
+  phi::DDim shape;
+  bool is_read = false;  // for what it held before the trace
+  bool is_written = false;
+  bool is_live = false;  // someone can still reach it
+  bool is_channels_last = false;
+
+  bool is_input() const { return is_read || is_updated(); }
+  bool is_updated() const { return !is_new && is_written && is_live; }
+  bool is_output() const { return is_new && is_live; }
+
+  // These describe it as the engine reads or writes it.
+  Holder stored() const { return is_channels_last ? memory->channels_last() : memory->row_major(); }
+  std::vector<int64_t> stored_shape() const;
+};
+
+struct Trace {
+  std::vector<Call> calls;
+  std::vector<Buffer> buffers;
+
+  // Works out each buffer's part, now that no more calls will come.
+  void complete();
+
+  Trace with_memory_of_its_own() const;
+};
+
+}  // namespace bridge::eager

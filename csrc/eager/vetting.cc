@@ -1,0 +1,68 @@
+#include "eager/vetting.h"
+
+#include <unordered_map>
+
+#include "core/lock.h"
+
+namespace bridge::eager {
+namespace {
+
+// A script may change a fixed attribute on every step.
+constexpr size_t kMostVerdicts = 1 << 16;
+constexpr uint32_t kMostAttributeValues = 32;
+
+auto& verdicts = *new std::unordered_map<uint64_t, Verdict>;
+
+void remember(uint64_t kind, const Verdict& verdict) {
+  const auto lock = lock_shared_state();
+  if (verdicts.size() >= kMostVerdicts) verdicts.clear();
+  verdicts[kind] = verdict;
+}
+
+}  // namespace
+
+std::optional<Verdict> verdict_on(uint64_t kind) {
+  const auto lock = lock_shared_state();
+  const auto found = verdicts.find(kind);
+  return found == verdicts.end() ? std::nullopt : std::optional(found->second);
+}
+
+void decline(uint64_t kind) { remember(kind, {Reason::kDeclined}); }
+
+Vetting::Vetting(const Kernel& kernel, const Arguments& arguments)
+    : kernel_(kernel), arguments_(arguments) {
+  for (const phi::DenseTensor* output : arguments.outputs) {
+    promises_.push_back(output ? Promise{output->dims(), output->dtype(),
+                                         has_bytes(output) ? output->Holder().get() : nullptr}
+                               : Promise{});
+  }
+}
+
+void Vetting::conclude(const Kind& kind) const {
+  Verdict verdict;
+  for (size_t i = 0; i < promises_.size(); ++i) {
+    const phi::DenseTensor* const output = arguments_.outputs[i];
+    if (!output || (kernel_.prepare && i > 0)) continue;
+    const auto& [dims, dtype, holder] = promises_[i];
+    const bool is_emptied = output->dims() == common::make_ddim({0});
+    if (!holder && i < 64 && (is_emptied || (!output->Holder() && output->dims() == dims))) {
+      verdict.unwritten |= uint64_t{1} << i;
+      verdict.emptied |= uint64_t{is_emptied} << i;
+      continue;
+    }
+    // Nobody can tell whether a gradient shares its memory with the one that it came from.
+    const bool has_its_memory = kernel_.is_gradient || (holder ? output->Holder().get() == holder
+                                                               : output->Holder().use_count() == 1);
+    if (!has_its_memory || output->dims() != dims || output->dtype() != dtype ||
+        !(holder || output->meta().is_contiguous())) {
+      verdict.obstacle = Reason::kIrregular;
+    }
+  }
+  // An attribute that keeps changing would give each trace that has it a structure of its own.
+  verdict.attribute_values = verdict_on(kind.of_tensors).value_or(Verdict()).attribute_values + 1;
+  if (verdict.attribute_values > kMostAttributeValues) verdict.obstacle = Reason::kNewAttribute;
+  remember(kind.of_tensors, verdict);
+  remember(kind.whole, verdict);
+}
+
+}  // namespace bridge::eager
