@@ -62,7 +62,7 @@ def changing_sizes() -> Figures:
 def results() -> dict[str, dict[str, Figures]]:
     sides = {"bridge": BRIDGE, "paddle": {}}
     found = {}
-    for kind in ("tiny", "uncapturable"):
+    for kind in ("tiny", "branching"):
         jobs = {name: (("overhead", kind), flags) for name, flags in sides.items()}
         rounds = [figures_in_turns(__file__, jobs) for _ in range(ROUNDS)]
         found[kind] = {

@@ -2,7 +2,7 @@
 
     python scripts/benchmark/sweep.py [PATTERN] [--open] [--all]
 
-Each case has a process of its own, in which the two sides take turns. See docs/benchmarks.md.
+Each case has a process of its own, in which the two sides take turns. See docs/op-tests.md.
 """
 
 import argparse

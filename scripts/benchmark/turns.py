@@ -54,11 +54,11 @@ def _has_more_after_a_turn(process: subprocess.Popen) -> bool:
     return _stops(process)
 
 
-def typical_ms(step: Callable[[], object], calls: int = 0) -> float:
+def typical_ms(step: Callable[[], object], calls: int = 0, turns: int | None = None) -> float:
     """The median of the turns' median steps or, if `calls` says how many to make, their mean."""
-    turns = [_turn(step, calls // TURNS) for _ in range(TURNS)]
+    times = [_turn(step, calls // TURNS) for _ in range(turns or TURNS)]
     typical = statistics.mean if calls else statistics.median
-    return 1e3 * typical(map(typical, turns))
+    return 1e3 * typical(map(typical, times))
 
 
 def _turn(step: Callable[[], object], calls: int) -> list[float]:

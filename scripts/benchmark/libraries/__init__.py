@@ -1,0 +1,1 @@
+"""Unedited models from Paddle's own libraries, and their twins in PyTorch."""
