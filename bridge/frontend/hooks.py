@@ -30,6 +30,7 @@ def install() -> None:
 
 def _hook_flags() -> None:
     stock_set, stock_get = paddle.set_flags, paddle.get_flags
+    values, checked = paddle.base.framework._global_flags(), set[str]()
 
     @functools.wraps(stock_set)
     def set_flags(flags: Mapping[str, Any]) -> None:
@@ -37,9 +38,13 @@ def _hook_flags() -> None:
 
     @functools.wraps(stock_get)
     def get_flags(flags: str | Sequence[str]) -> Any:
+        # Every linear layer asks for a flag, and Paddle copies its whole table to check the name.
+        if isinstance(flags, str) and flags in checked:
+            return {flags: values[flags]}
         names = [flags] if isinstance(flags, str) else flags
         if not isinstance(names, list | tuple) or not (ours := _values_of_ours(names)):
-            return stock_get(flags)
+            checked.update(found := stock_get(flags))
+            return found
         return stock_get([name for name in names if name not in ours]) | ours
 
     for name in _BINDING_FLAG_FUNCTIONS:

@@ -134,8 +134,12 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
 bool Recorder::is_time_to_cut(const Kernel& kernel, const Arguments& arguments) {
   const std::lock_guard lock(mutex_);
   const size_t length = trace_.calls.size();
-  if (length == 0) first_weight_ = {};  // the call that set it may not have been recorded after all
   if (const Memory* weight = kernel.applies_weight ? Memory::of(*arguments.inputs[1]) : nullptr) {
+    // Its call may not have been recorded after all, or its model may have been discarded since.
+    const auto first = buffer_numbers_.find(first_weight_.second);
+    if (first == buffer_numbers_.end() || trace_.buffers[first->second].memory.use_count() == 1) {
+      first_weight_ = {};
+    }
     const auto found = buffer_numbers_.find(weight);
     const bool is_known = found != buffer_numbers_.end();
     const bool is_in_loop =

@@ -200,6 +200,15 @@ def test_a_loop_that_never_reads_is_cut_where_it_repeats(keeps_results):
     assert len(activity.traces) == 1
 
 
+def test_a_loop_is_cut_although_its_trace_began_with_a_discarded_model():
+    with bridged() as activity, paddle.no_grad():
+        for rounds in (2, 6):
+            model = mlp()
+            for _ in range(rounds):
+                model(tensor(1024, 256))
+    assert len(activity.traces) == 1
+
+
 def test_a_long_loop_without_weights_is_bounded():
     def scenario():
         x = tensor(64)

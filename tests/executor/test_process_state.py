@@ -82,3 +82,12 @@ def test_programs_are_built_one_at_a_time_by_all_entry_points(tmp_path, monkeypa
         results = [call.result() for call in calls]
     assert overlaps == [False] * 3
     assert [result[0][0] for result in results[:2]] == [2, 3]
+
+
+def test_get_flags_follows_a_flag_that_it_has_read_before():
+    name = "FLAGS_check_nan_inf"
+    assert paddle.get_flags(name) == {name: False}
+    with paddle.base.framework.flag_guard(name, True):
+        assert paddle.get_flags(name) == {name: True}
+    with pytest.raises(ValueError, match="FLAGS_no_such_flag"):
+        paddle.get_flags("FLAGS_no_such_flag")
