@@ -10,7 +10,7 @@ from typing import Any
 from . import flags
 from .diagnostics.report import report
 from .errors import BridgeError, BridgeWarning
-from .frontend import startup
+from .frontend.hooks import startup
 
 __all__ = ["BridgeError", "BridgeWarning", "disable", "enable", "explain", "report"]
 
@@ -38,7 +38,7 @@ def explain(model: Any, *inputs: Any, show: bool = True, **details: Any) -> dict
     static Program (with `feed=` and `fetch_list=`). See docs/diagnostics.md.
     """
     from .diagnostics import terminal
-    from .frontend.dry_run import dry_run
+    from .frontend.tools.explain import dry_run
 
     explanation = dry_run(model, *inputs, **details)
     if show:

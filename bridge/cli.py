@@ -89,7 +89,7 @@ def explain(model: Path, shapes: dict[str, list[int]], as_json: bool) -> None:
 def bench(model: Path, shapes: dict[str, list[int]], seconds: float, as_json: bool) -> None:
     """Time a saved inference MODEL with and without the bridge."""
     from .diagnostics import terminal
-    from .frontend.bench import compare
+    from .frontend.tools.bench import compare
 
     with _plain_errors():
         result = compare(model, shapes, seconds)
@@ -109,10 +109,13 @@ def bench(model: Path, shapes: dict[str, list[int]], seconds: float, as_json: bo
 @click.argument("case", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def replay(case: Path) -> None:
     """Run a CASE that FLAGS_bridge_check wrote. The exit status is 1 if it still goes wrong."""
+    from .backends.devices import backend_for
     from .diagnostics.check import replay
+    from .runtime.threads import thread_count
 
+    settings = flags.current()
     with _plain_errors():
-        problem = replay(case)
+        problem = replay(case, backend_for(settings, thread_count(settings.threads)))
     click.echo(f"Mismatch: {problem}" if problem else "The engine gives the expected results")
     sys.exit(1 if problem else 0)
 
@@ -122,9 +125,9 @@ def replay(case: Path) -> None:
 def doctor(as_json: bool) -> None:
     """Check the installation. The exit status is 1 if the bridge cannot work."""
     from .diagnostics import terminal
-    from .diagnostics.doctor import examine
+    from .frontend.tools.doctor import examine
 
-    facts, healthy = examine()
+    facts, healthy = examine(flags.current())
     if as_json:
         click.echo(json.dumps(facts | {"healthy": healthy}, indent=1))
     else:

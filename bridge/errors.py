@@ -1,18 +1,28 @@
-"""How the bridge tells the user that it could not do its job."""
+"""The bridge's exceptions, and its one policy for faults."""
 
 import contextlib
 import warnings
 from collections.abc import Iterator
 
-from . import flags
-
 
 class BridgeError(RuntimeError):
-    """In strict mode: an unsupported op, or a fault in the bridge."""
+    """In strict mode, this reports an unsupported op or a fault in the bridge."""
 
 
 class BridgeWarning(UserWarning):
     """The bridge stepped aside, or took a slow path. Results are not affected."""
+
+
+class Declined(ValueError):
+    """The engine does not take an op, a program or a call, so Paddle is to run it.
+
+    This is no fault, and nothing has been changed. The reason is what the report prints.
+    """
+
+    def __init__(self, reason: str, origin: tuple[str, int] | None = None) -> None:
+        """`origin` has the name and the position of the op, if the reason lies in one."""
+        super().__init__(f"{origin[0]}: {reason}" if origin else reason)
+        self.reason, self.origin = reason, origin
 
 
 _given: set[str] = set()
@@ -24,20 +34,20 @@ def warn_once(message: str) -> None:
         warnings.warn(f"Paddle Bridge: {message}", BridgeWarning, stacklevel=2)
 
 
-def report_fault(what: str, error: BaseException, remedy: str) -> None:
-    """Reports our own failure: as an error in strict mode, and otherwise as one warning."""
+def report_fault(what: str, error: BaseException, remedy: str, *, strict: bool) -> None:
+    """Reports the bridge's own failure: as an error if `strict`, and otherwise as one warning."""
     problem = f"{what} ({type(error).__name__}: {error})"
-    if flags.current().strict:
+    if strict:
         raise BridgeError(problem) from error
     warn_once(f"{problem}; {remedy}")
 
 
 @contextlib.contextmanager
-def containing_faults(what: str, remedy: str) -> Iterator[None]:
+def containing_faults(what: str, remedy: str, *, strict: bool) -> Iterator[None]:
     """Reports any failure of the block as a fault, and goes on with the code after the block."""
     try:
         yield
     except BridgeError:
         raise
     except Exception as error:
-        report_fault(what, error, remedy)
+        report_fault(what, error, remedy, strict=strict)

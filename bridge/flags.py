@@ -79,6 +79,7 @@ class Settings:
     report: bool | Path = _option(
         False, _file(".json", ".html"), "1, 0 or a path that ends in .json or .html"
     )
+    dump: bool = _option(False, _boolean, _ON_OFF)
     profile: Path | None = _option(None, _trace_file, "0 or a path that ends in .json")
 
     @property

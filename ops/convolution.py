@@ -19,9 +19,9 @@ def conv(
     data_format: str,
 ) -> Value:
     x, window = images.channels_first(input, data_format), filter.shape[2:]
-    sliding = images.sliding(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
-    sliding = images.fitted(sliding, x.shape[2:], window)
-    return images.in_format(fused.conv(x, filter, sliding=sliding, groups=groups), data_format)
+    geometry = images.geometry(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
+    geometry = images.fitted(geometry, x.shape[2:], window)
+    return images.in_format(fused.conv(x, filter, geometry=geometry, groups=groups), data_format)
 
 
 @translates("conv2d_grad", "depthwise_conv2d_grad", "conv3d_grad")
@@ -39,10 +39,10 @@ def conv_grad(
 ) -> Outputs:
     x, dy = (images.channels_first(value, data_format) for value in (input, out_grad))
     image, window = x.shape[2:], filter.shape[2:]
-    sliding = images.sliding(image, window, strides, paddings, padding_algorithm, dilations)
-    sliding = images.fitted(sliding, image, window)
-    dw = fused.conv_weight_grad(x, dy, window=window, sliding=sliding, groups=groups)
-    dx = fused.conv_input_grad(dy, filter, image=image, sliding=sliding, groups=groups)
+    geometry = images.geometry(image, window, strides, paddings, padding_algorithm, dilations)
+    geometry = images.fitted(geometry, image, window)
+    dw = fused.conv_weight_grad(x, dy, window=window, geometry=geometry, groups=groups)
+    dx = fused.conv_input_grad(dy, filter, image=image, geometry=geometry, groups=groups)
     return {"input_grad": images.in_format(dx, data_format), "filter_grad": dw}
 
 
@@ -61,11 +61,11 @@ def conv_transpose(
     output_size: Shape = (),
 ) -> Value:
     x, window = images.channels_first(x, data_format), filter.shape[2:]
-    sliding = images.sliding(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
-    smallest = sliding.smallest_image(x.shape[2:], window)
+    geometry = images.geometry(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
+    smallest = geometry.smallest_image(x.shape[2:], window)
     extras = output_padding or (0,) * len(window)
     image = output_size or tuple(n + extra for n, extra in zip(smallest, extras, strict=True))
-    out = fused.conv_input_grad(x, filter, image=image, sliding=sliding, groups=groups)
+    out = fused.conv_input_grad(x, filter, image=image, geometry=geometry, groups=groups)
     return images.in_format(out, data_format)
 
 
@@ -85,7 +85,7 @@ def conv_transpose_grad(
 ) -> Outputs:
     x, dy = (images.channels_first(value, data_format) for value in (x, out_grad))
     window = filter.shape[2:]
-    sliding = images.sliding(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
-    dw = fused.conv_weight_grad(dy, x, window=window, sliding=sliding, groups=groups)
-    dx = fused.conv(dy, filter, sliding=sliding, groups=groups)
+    geometry = images.geometry(x.shape[2:], window, strides, paddings, padding_algorithm, dilations)
+    dw = fused.conv_weight_grad(dy, x, window=window, geometry=geometry, groups=groups)
+    dx = fused.conv(dy, filter, geometry=geometry, groups=groups)
     return {"x_grad": images.in_format(dx, data_format), "filter_grad": dw}

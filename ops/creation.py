@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from paddle_bridge import ir
+from paddle_bridge.errors import Declined
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Bound, Ints, Number, Unsupported, number, require, scalar, translates
+from .registry import Bound, Ints, Number, number, require, scalar, translates
 
 
 @translates("full")
@@ -65,7 +66,7 @@ def _known_number(name: str, operand: Value) -> Any:
         [source] = operand.node.operands
         known = ir.known_elements(source) if source.dtype.is_integer else None
     if not known:
-        raise Unsupported(f"{name} is known only at run time")
+        raise Declined(f"{name} is known only at run time")
     found = known[0]
     return int(found) if isinstance(found, float) and found.is_integer() else found
 

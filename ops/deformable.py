@@ -4,7 +4,7 @@ import functools
 import operator
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Sliding, Value, dims
+from paddle_bridge.ir import Value, WindowGeometry, dims
 
 from .matmul import matmul, matmul_grad
 from .registry import Ints, Outputs, translates
@@ -20,12 +20,12 @@ class _Windows:
         offset: Value,
         filter: Value,
         mask: Value | None,
-        sliding: Sliding,
+        geometry: WindowGeometry,
         deformable_groups: int,
         groups: int,
     ) -> None:
         (batch, channels, *image), window = x.shape, filter.shape[2:]
-        positions = sliding.positions(tuple(image), window)
+        positions = geometry.positions(tuple(image), window)
         self.out_shape = (batch, filter.shape[0], *positions)
         self.taps = taps = (batch * deformable_groups, *window, 1, *positions)
         per_tap = (batch, deformable_groups * dims.product(window), *positions)
@@ -34,7 +34,7 @@ class _Windows:
         offset = ir.with_shape(offset, ir.replaced(per_tap, 1, 2 * per_tap[1]), "the offset")
         offset = offset.reshape(ir.replaced(taps, 3, 2))
         coordinates = []
-        for axis, (stride, dilation, before, _) in enumerate(zip(*sliding, strict=True)):
+        for axis, (stride, dilation, before, _) in enumerate(zip(*geometry, strict=True)):
             pixel = ir.iota(taps, 4 + axis) * stride + ir.iota(taps, 1 + axis) * dilation - before
             moved = pixel.astype(x.dtype) + ir.slice_axis(offset, 3, axis, 1)
             coordinates.append(moved.reshape(flat))
@@ -64,8 +64,8 @@ def deformable_conv(
     deformable_groups: int,
     groups: int,
 ) -> Value:
-    sliding = Sliding(strides, dilations, paddings, paddings)
-    windows = _Windows(x, offset, filter, mask, sliding, deformable_groups, groups)
+    geometry = WindowGeometry(strides, dilations, paddings, paddings)
+    windows = _Windows(x, offset, filter, mask, geometry, deformable_groups, groups)
     return matmul(windows.weights, windows.columns).reshape(windows.out_shape)
 
 
@@ -83,8 +83,8 @@ def deformable_conv_grad(
     deformable_groups: int,
     groups: int,
 ) -> Outputs:
-    sliding = Sliding(strides, dilations, paddings, paddings)
-    windows = _Windows(x, offset, filter, mask, sliding, deformable_groups, groups)
+    geometry = WindowGeometry(strides, dilations, paddings, paddings)
+    windows = _Windows(x, offset, filter, mask, geometry, deformable_groups, groups)
     points, weights, columns = windows.points, windows.weights, windows.columns
     grads = matmul_grad(
         weights, columns, out_grad.reshape(ir.replaced(columns.shape, 2, weights.shape[1]))

@@ -1,7 +1,7 @@
 """What the ops on images share: data formats and padding rules."""
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Dim, Shape, Sliding, Value, dims
+from paddle_bridge.ir import Dim, Shape, Value, WindowGeometry, dims
 
 from .registry import Ints
 
@@ -19,36 +19,40 @@ def in_format(x: Value, data_format: str) -> Value:
     return ir.move_axis(x, 1, -1) if is_channels_last(data_format) else x
 
 
-def sliding(
+def geometry(
     image: Shape, window: Shape, strides: Ints, paddings: Ints, algorithm: str, dilations: Ints = ()
-) -> Sliding:
+) -> WindowGeometry:
     rank = len(image)
     dilations = dilations or (1,) * rank
     if algorithm == "VALID":
-        return Sliding(strides, dilations, (0,) * rank, (0,) * rank)
+        return WindowGeometry(strides, dilations, (0,) * rank, (0,) * rank)
     if algorithm == "SAME":  # for which Paddle ignores the dilation
         totals: list[Dim] = [
             dims.maximum((dims.ceil_div(n, stride) - 1) * stride + k - n, 0)
             for n, k, stride in zip(image, window, strides, strict=True)
         ]
         before = tuple(total // 2 for total in totals)
-        return Sliding(strides, (1,) * rank, before, tuple(total - total // 2 for total in totals))
+        return WindowGeometry(
+            strides, (1,) * rank, before, tuple(total - total // 2 for total in totals)
+        )
     if len(paddings) == rank:
-        return Sliding(strides, dilations, paddings, paddings)
-    return Sliding(strides, dilations, paddings[::2], paddings[1::2])
+        return WindowGeometry(strides, dilations, paddings, paddings)
+    return WindowGeometry(strides, dilations, paddings[::2], paddings[1::2])
 
 
-def fitted(sliding: Sliding, image: Shape, window: Shape, ceil_mode: bool = False) -> Sliding:
+def fitted(
+    geometry: WindowGeometry, image: Shape, window: Shape, ceil_mode: bool = False
+) -> WindowGeometry:
     """Adds the padding that Paddle implies after the image, where it counts one more window.
 
     It does in ceil mode. As it divides towards zero, it also does if the first just fails to fit.
     """
     padding = []
-    for n, k, stride, dilation, before, after in zip(image, window, *sliding, strict=True):
+    for n, k, stride, dilation, before, after in zip(image, window, *geometry, strict=True):
         room = n + before + after - (k - 1) * dilation - 1
         rounded = room + (stride - 1) * ceil_mode
         if isinstance(room, int) and isinstance(rounded, int) and room < 0 < rounded + stride:
             padding.append(after - room)
         else:
             padding.append(after + rounded // stride * stride - room if ceil_mode else after)
-    return sliding._replace(pad_after=tuple(padding))
+    return geometry._replace(pad_after=tuple(padding))

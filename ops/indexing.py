@@ -1,9 +1,10 @@
 """Indexing by a tensor. An index that is out of range is an error."""
 
 from paddle_bridge import ir
+from paddle_bridge.errors import Declined
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
-from .registry import Outputs, Unsupported, corrects_paddle, require, translates
+from .registry import Outputs, corrects_paddle, require, translates
 
 
 def checked(index: Value, size: Dim, *, from_end: bool = True, skip: int | None = None) -> Value:
@@ -140,7 +141,7 @@ def _as_rows(x: Value, index: Value) -> tuple[Value, Value]:
     """`x` with the axes that `index` addresses merged into one, and the positions along that."""
     depth = index.shape[-1]
     if not isinstance(depth, int):
-        raise Unsupported("the number of indexed axes is known only at run time")
+        raise Declined("the number of indexed axes is known only at run time")
     ir.expect(depth <= x.rank, f"{depth} indices are too many for {x.type}")
     rows = ir.full(index.shape[:-1], 0, DType.int64)
     for axis, size in enumerate(x.shape[:depth]):

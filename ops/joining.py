@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from paddle_bridge import ir
+from paddle_bridge.errors import Declined
 from paddle_bridge.ir import Dim, Shape, Value, dims
 
-from .registry import Outputs, Unsupported, translates
+from .registry import Outputs, translates
 
 
 def cut(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
@@ -71,5 +72,5 @@ def unstack_grad(out_grad: list[Value], *, axis: int) -> Value:
 def unbind(input: Value, *, axis: int) -> Outputs:
     count = input.shape[input.axis(axis)]
     if not isinstance(count, int):
-        raise Unsupported("the number of results is known only at run time")
+        raise Declined("the number of results is known only at run time")
     return {"out": _layers(input, axis, count)}

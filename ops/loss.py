@@ -5,7 +5,7 @@ from paddle_bridge.ir import DType, Shape, Value, fused
 
 from .activation import logsigmoid, sigmoid
 from .indexing import checked
-from .registry import Outputs, keeps_mistakes, require, translates
+from .registry import Outputs, is_bug_compatible, require, translates
 
 LARGEST_CROSS_ENTROPY = 1e20  # Paddle's stand-in for that of a probability of 0
 
@@ -85,7 +85,7 @@ def bce_with_logits_grad(
     slope = sigmoid(x) - label
     if pos_weight:
         slope -= (pos_weight - 1) * sigmoid(-x)
-    elif keeps_mistakes():  # its two terms take different sides of the kink at 0
+    elif is_bug_compatible():  # its two terms take different sides of the kink at 0
         slope -= ir.equal(x, 0).astype(x.dtype)
     return _counting(out_grad * slope, label, normalize, ignore_index)
 

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
+from paddle_bridge.errors import Declined
+from paddle_bridge.ir import Shape, Value, WindowGeometry, dims, fused
 from paddle_bridge.ir.fused.normalization import NormOutputs
 
 from . import images
-from .registry import Outputs, Unsupported, corrects_paddle, keeps_mistakes, require, translates
+from .registry import Outputs, corrects_paddle, is_bug_compatible, require, translates
 
 
 def _asked_for(**libraries: bool) -> tuple[str, ...]:
@@ -89,7 +90,7 @@ def batch_norm_grad(
     mean, inv_std = saved_mean, saved_variance
     if frozen := use_global_stats or (is_test and not trainable_statistics):
         if mean_out is None or variance_out is None:
-            raise Unsupported("the running statistics are missing")
+            raise Declined("the running statistics are missing")
         mean, inv_std = mean_out, ir.rsqrt(variance_out + epsilon)
     elif _has_no_spread(x):
         zeros = ir.full([x.shape[1]], 0, x.dtype)
@@ -228,7 +229,9 @@ def group_norm_grad(
     inv_std = ir.rsqrt(variance + epsilon)
     corrects_paddle(not scale, "a group norm without a weight")
     split = _Groups.of_channels(x, groups)
-    if scale and keeps_mistakes():  # it recovers `x` from the result, which a weight of 0 has lost
+    if (
+        scale and is_bug_compatible()
+    ):  # it recovers `x` from the result, which a weight of 0 has lost
         centre = mean.reshape((*split.shape[:2], *(1 for _ in split.shape[2:])))
         is_lost = ir.equal(scale.reshape(split.affine), 0)
         x = ir.where(is_lost, centre, x.reshape(split.shape)).reshape(x.shape)
@@ -260,7 +263,7 @@ def _neighbour_sums(x: Value, n: int, data_format: str) -> Value:
     """Over the `n` channels around each."""
     ir.expect(n % 2 == 1, f"a window of {n} channels has no middle")
     axis = -1 if images.is_channels_last(data_format) else 1
-    around = Sliding((1,), (1,), (n // 2,), (n // 2,))
+    around = WindowGeometry((1,), (1,), (n // 2,), (n // 2,))
     return ir.move_axis(
         ir.windows.unfold(ir.move_axis(x, axis, -1), (n,), around).sum(-1), -1, axis
     )

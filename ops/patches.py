@@ -1,22 +1,22 @@
 """Images as columns of patches."""
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Sliding, Value, dims, windows
+from paddle_bridge.ir import Value, WindowGeometry, dims, windows
 
 from .registry import Ints, translates
 
 
-def _sliding(strides: Ints, paddings: Ints, dilations: Ints) -> Sliding:
+def _geometry(strides: Ints, paddings: Ints, dilations: Ints) -> WindowGeometry:
     """Unlike a convolution, these list the padding as top, left, bottom, right."""
     ir.expect(len(paddings) == 4, f"{list(paddings)} cannot pad four sides")
-    return Sliding(strides, dilations, paddings[:2], paddings[2:])
+    return WindowGeometry(strides, dilations, paddings[:2], paddings[2:])
 
 
 @translates("unfold")
 def unfold(
     x: Value, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints
 ) -> Value:
-    patches = windows.unfold(x, kernel_sizes, _sliding(strides, paddings, dilations))
+    patches = windows.unfold(x, kernel_sizes, _geometry(strides, paddings, dilations))
     batch, channels, rows, columns, height, width = patches.shape
     shape = (batch, channels * height * width, rows * columns)
     return patches.transpose((0, 1, 4, 5, 2, 3)).reshape(shape)
@@ -32,11 +32,11 @@ def fold(
     paddings: Ints,
     dilations: Ints,
 ) -> Value:
-    sliding = _sliding(strides, paddings, dilations)
+    geometry = _geometry(strides, paddings, dilations)
     channels = x.shape[1] // dims.product(kernel_sizes)
-    positions = sliding.positions(output_sizes, kernel_sizes)
+    positions = geometry.positions(output_sizes, kernel_sizes)
     patches = x.reshape((x.shape[0], channels, *kernel_sizes, *positions))
-    return windows.fold(patches.transpose((0, 1, 4, 5, 2, 3)), output_sizes, sliding)
+    return windows.fold(patches.transpose((0, 1, 4, 5, 2, 3)), output_sizes, geometry)
 
 
 @translates("unfold_grad")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Shape, Sliding, Value, dims, fused
+from paddle_bridge.ir import Shape, Value, WindowGeometry, dims, fused
 
 from . import images
 from .registry import Ints, Outputs, corrects_paddle, translates
@@ -13,20 +13,22 @@ from .registry import Ints, Outputs, corrects_paddle, translates
 _EMPTY_MAXIMUM = float(np.finfo(np.float32).min)  # in Paddle, whatever the type
 
 
-class _Geometry(NamedTuple):
+class _Window(NamedTuple):
     window: Shape
-    sliding: Sliding
+    geometry: WindowGeometry
     counted_padding: Shape
 
     def floored(self, maxima: Value) -> Value:
         """Makes finite the maximum of any window that lies wholly in the padding."""
-        sides = zip(self.window * 2, self.sliding.pad_before + self.sliding.pad_after, strict=True)
+        sides = zip(
+            self.window * 2, self.geometry.pad_before + self.geometry.pad_after, strict=True
+        )
         if all(dims.is_nonnegative(k - 1 - padding) for k, padding in sides):
             return maxima
         return ir.maximum(maxima, _EMPTY_MAXIMUM)
 
 
-def _geometry(
+def _window_of(
     image: Shape,
     kernel_size: Shape,
     strides: Ints,
@@ -36,24 +38,26 @@ def _geometry(
     exclusive: bool,
     global_pooling: bool,
     adaptive: bool,
-) -> _Geometry | None:
+) -> _Window | None:
     """None for adaptive windows that do not simply tile the image."""
     ones, zeros = (1,) * len(image), (0,) * len(image)
     ir.expect(global_pooling or len(kernel_size) == len(image), "the window has the wrong rank")
     for size in image:  # Paddle fills such results with a value of each kernel's own
         ir.assume_nonnegative(size - 1, f"the image {list(image)} is empty")
     if global_pooling or (adaptive and kernel_size == ones):
-        return _Geometry(image, Sliding(ones, ones, zeros, zeros), zeros * 2)
+        return _Window(image, WindowGeometry(ones, ones, zeros, zeros), zeros * 2)
     if adaptive:
         for size in kernel_size:
             ir.assume_nonnegative(size - 1, f"cannot pool {list(image)} to {list(kernel_size)}")
         tiles = [(n // count, n % count) for n, count in zip(image, kernel_size, strict=True)]
         steps = tuple(step for step, rest in tiles if isinstance(step, int) and rest == 0)
         even = len(steps) == len(image)
-        return _Geometry(steps, Sliding(steps, ones, zeros, zeros), zeros * 2) if even else None
-    sliding = images.sliding(image, kernel_size, strides, paddings, padding_algorithm)
-    counted = zeros * 2 if exclusive else sliding.pad_before * 2
-    return _Geometry(kernel_size, images.fitted(sliding, image, kernel_size, ceil_mode), counted)
+        return (
+            _Window(steps, WindowGeometry(steps, ones, zeros, zeros), zeros * 2) if even else None
+        )
+    geometry = images.geometry(image, kernel_size, strides, paddings, padding_algorithm)
+    counted = zeros * 2 if exclusive else geometry.pad_before * 2
+    return _Window(kernel_size, images.fitted(geometry, image, kernel_size, ceil_mode), counted)
 
 
 @translates("pool2d", "pool3d")
@@ -72,18 +76,18 @@ def pool(
     data_format: str,
 ) -> Value:
     x = images.channels_first(x, data_format)
-    geometry = _geometry(
+    pool = _window_of(
         x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
         ceil_mode, exclusive, global_pooling, adaptive,
     )  # fmt: skip
-    match pooling_type, geometry:
-        case "max", _Geometry(window, sliding) as geometry:
-            out = geometry.floored(fused.max_pool(x, window=window, sliding=sliding))
+    match pooling_type, pool:
+        case "max", _Window(window, geometry) as pool:
+            out = pool.floored(fused.max_pool(x, window=window, geometry=geometry))
         case "max", _:
             corrects_paddle(True, "adaptive maxima")
             out = fused.adaptive_max_pool(x, counts=kernel_size).out
-        case _, _Geometry(window, sliding, counted):
-            out = fused.avg_pool(x, window=window, sliding=sliding, counted_padding=counted)
+        case _, _Window(window, geometry, counted):
+            out = fused.avg_pool(x, window=window, geometry=geometry, counted_padding=counted)
         case _:
             out = fused.adaptive_avg_pool(x, counts=kernel_size)
     return images.in_format(out, data_format)
@@ -108,30 +112,30 @@ def pool_grad(
 ) -> Value:
     x, out, dy = (images.channels_first(value, data_format) for value in (x, out, out_grad))
     image = x.shape[2:]
-    geometry = _geometry(
+    pool = _window_of(
         image, kernel_size, strides, paddings, padding_algorithm,
         ceil_mode, exclusive, global_pooling, adaptive,
     )  # fmt: skip
-    out, dy = (_as_pooled(value, x, geometry, kernel_size) for value in (out, dy))
-    match pooling_type, geometry:
-        case "max", _Geometry(window, sliding):
-            dx = fused.max_pool_grad(x, out, dy, window=window, sliding=sliding)
+    out, dy = (_as_pooled(value, x, pool, kernel_size) for value in (out, dy))
+    match pooling_type, pool:
+        case "max", _Window(window, geometry):
+            dx = fused.max_pool_grad(x, out, dy, window=window, geometry=geometry)
         case "max", _:
             corrects_paddle(True, "adaptive maxima")
             index = fused.adaptive_max_pool(x, counts=kernel_size).pixel
             dx = fused.adaptive_max_pool_grad(index, dy, image=image)
-        case _, _Geometry(window, sliding, counted):
+        case _, _Window(window, geometry, counted):
             dx = fused.avg_pool_grad(
-                dy, image=image, window=window, sliding=sliding, counted_padding=counted
+                dy, image=image, window=window, geometry=geometry, counted_padding=counted
             )
         case _:
             dx = fused.adaptive_avg_pool_grad(dy, image=image)
     return images.in_format(dx, data_format)
 
 
-def _as_pooled(value: Value, x: Value, geometry: _Geometry | None, counts: Shape) -> Value:
+def _as_pooled(value: Value, x: Value, pool: _Window | None, counts: Shape) -> Value:
     """`value`, which must have the shape that pooling `x` gives."""
-    sides = geometry.sliding.positions(x.shape[2:], geometry.window) if geometry else counts
+    sides = pool.geometry.positions(x.shape[2:], pool.window) if pool else counts
     return ir.with_shape(value, (*x.shape[:2], *sides))
 
 
@@ -146,14 +150,14 @@ def max_pool_with_index(
     adaptive: bool,
     ceil_mode: bool = False,
 ) -> Outputs:
-    geometry = _geometry(
+    pool = _window_of(
         x.shape[2:], kernel_size, strides, paddings, "", ceil_mode, True, global_pooling, adaptive
     )
-    if geometry is None:
+    if pool is None:
         out, index = fused.adaptive_max_pool(x, counts=kernel_size)
         return {"out": out, "mask": index}
-    out, index = fused.max_pool_with_index(x, window=geometry.window, sliding=geometry.sliding)
-    return {"out": geometry.floored(out), "mask": index}
+    out, index = fused.max_pool_with_index(x, window=pool.window, geometry=pool.geometry)
+    return {"out": pool.floored(out), "mask": index}
 
 
 @translates("max_pool2d_with_index_grad", "max_pool3d_with_index_grad")
@@ -170,12 +174,12 @@ def max_pool_with_index_grad(
     ceil_mode: bool = False,
 ) -> Value:
     image = x.shape[2:]
-    geometry = _geometry(
+    pool = _window_of(
         image, kernel_size, strides, paddings, "", ceil_mode, True, global_pooling, adaptive
     )
-    index, dy = (_as_pooled(value, x, geometry, kernel_size) for value in (mask, out_grad))
-    if geometry is None:
+    index, dy = (_as_pooled(value, x, pool, kernel_size) for value in (mask, out_grad))
+    if pool is None:
         return fused.adaptive_max_pool_grad(index, dy, image=image)
     return fused.max_pool_with_index_grad(
-        index, dy, image=image, window=geometry.window, sliding=geometry.sliding
+        index, dy, image=image, window=pool.window, geometry=pool.geometry
     )

@@ -6,7 +6,7 @@ from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, dims
 
 from .arithmetic import power
-from .registry import Ints, Outputs, keeps_mistakes, translates
+from .registry import Ints, Outputs, is_bug_compatible, translates
 from .unary import sign
 
 
@@ -93,7 +93,7 @@ def prod(x: Value, *, axis: Ints, keepdim: bool, reduce_all: bool) -> Value:
 def prod_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
     """The product of the other elements, which dividing `out` cannot give at a zero."""
     axes, zero = reduced_axes(x, axis, reduce_all), ir.equal(x, 0)
-    if keeps_mistakes():
+    if is_bug_compatible():
         return spread(out_grad, x, axes) * spread(out, x, axes) / x
     factors, zeros = ir.where(zero, 1, x), zero.astype(DType.int64)
     others = ir.reduce(factors, "multiply", axes, keepdims=True) / factors
@@ -115,7 +115,9 @@ def all_(x: Value, *, axis: Ints, keepdim: bool) -> Value:
 def logsumexp(x: Value, *, axis: Ints, keepdim: bool, reduce_all: bool) -> Value:
     axes = reduced_axes(x, axis, reduce_all)
     largest = x.max(axes, keepdims=True)
-    shift = largest if keeps_mistakes() else ir.where(ir.absolute(largest) < math.inf, largest, 0)
+    shift = (
+        largest if is_bug_compatible() else ir.where(ir.absolute(largest) < math.inf, largest, 0)
+    )
     total = ir.exp(x - shift).sum(axes, keepdim)
     return ir.log(total) + shift.reshape(total.shape)
 

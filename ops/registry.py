@@ -15,6 +15,7 @@ from keyword import iskeyword
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from paddle_bridge import ir
+from paddle_bridge.errors import Declined
 from paddle_bridge.ir import Dim, DType, Shape, Value
 
 Outputs: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
@@ -24,26 +25,25 @@ Number: TypeAlias = float | Value  # an attribute that may be a scalar which cha
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Unsupported(Exception):
-    """Leaves the op to Paddle. The message is the reason in the report."""
-
-
 def require(condition: object, reason: str) -> None:
+    """Leaves the op to Paddle unless the condition holds. The report prints the reason."""
     if not condition:
-        raise Unsupported(reason)
+        raise Declined(reason)
 
 
-def keeps_mistakes() -> bool:
+def is_bug_compatible() -> bool:
     """Whether to give Paddle's result even where it is wrong.
 
     In dygraph Paddle's own kernels run a step until it is compiled, and the two have to agree.
     """
-    return ir.trace.current_trace().keeps_mistakes
+    return ir.current_builder().is_bug_compatible
 
 
 def corrects_paddle(is_wrong: object, case: str) -> None:
     """Notes a case that the translator gets right and Paddle's kernel does not."""
-    require(not (is_wrong and keeps_mistakes()), f"Paddle's own result for {case} must not change")
+    require(
+        not (is_wrong and is_bug_compatible()), f"Paddle's own result for {case} must not change"
+    )
 
 
 class Translator:
@@ -157,7 +157,7 @@ def find(op: str) -> Translator | None:
 def lookup(op: str) -> Translator:
     translator = find(op)
     if translator is None:
-        raise Unsupported("there is no translator for it")
+        raise Declined("there is no translator for it")
     return translator
 
 

@@ -7,9 +7,10 @@ import functools
 import operator
 
 from paddle_bridge import ir
+from paddle_bridge.errors import Declined
 from paddle_bridge.ir import Dim, Shape, Value, dims
 
-from .registry import Ints, Unsupported, require, translates
+from .registry import Ints, require, translates
 from .slicing import Span, place, take
 
 
@@ -84,7 +85,7 @@ def _margin_sources(mode: str, size: Dim, before: Dim, after: Dim) -> tuple[Span
             return Span(size - before, before), Span(0, after)
         case "replicate":
             return Span(0, before, 0), Span(size - 1, after, 0)
-    raise Unsupported(f"{mode} padding is not supported")
+    raise Declined(f"{mode} padding is not supported")
 
 
 @translates("pad3d")

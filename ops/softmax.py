@@ -12,7 +12,7 @@ from paddle_bridge.ir.fused.softmax import (
     unless_ignored,
 )
 
-from .registry import Outputs, keeps_mistakes, require, translates
+from .registry import Outputs, is_bug_compatible, require, translates
 
 _LOG_OF_ZERO = -1e20  # in Paddle's cross entropy of probabilities
 
@@ -35,7 +35,7 @@ def softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
 
 def _floored(logits: Value, axis: int) -> Value:
     """Paddle's floor holds for all logits, where the fused ops keep it only for masks."""
-    if not keeps_mistakes() or logits.rank == 0:
+    if not is_bug_compatible() or logits.rank == 0:
         return logits
     return ir.maximum(shifted(logits, logits.axis(axis)), FLOOR)
 
@@ -87,7 +87,7 @@ def cross_entropy_with_softmax_grad(
 ) -> Value:
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
     axis = softmax.axis(axis)
-    if use_softmax and soft_label and keeps_mistakes():  # it takes the labels to sum to 1
+    if use_softmax and soft_label and is_bug_compatible():  # it takes the labels to sum to 1
         return (softmax - label) * loss_grad
     if use_softmax:
         return fused.softmax_cross_entropy_grad(

@@ -93,7 +93,7 @@ def work(file: Path, results: Path, only: list[str]) -> None:
     seed()
     if "paddle_bridge" in sys.modules:  # or each child would load the compiler again
         import paddle_bridge.codegen.llvm.compiler
-        import paddle_bridge.frontend.offload  # noqa: F401
+        import paddle_bridge.frontend.programs.offload  # noqa: F401
     with mock.patch.object(unittest, "main", run_all):
         runpy.run_path(str(file), run_name="__main__")
 
@@ -136,7 +136,7 @@ def compare(file: Path) -> Counter[str]:
 
 
 def files_for_translated_ops(folder: Path) -> list[Path]:
-    from paddle_bridge.frontend.old_ir.counterparts import COUNTERPARTS
+    from paddle_bridge.frontend.programs.old_ir.counterparts import COUNTERPARTS
     from paddle_bridge.ops.registry import TRANSLATORS
 
     def ops_in(file: Path) -> set[str]:

@@ -25,9 +25,9 @@ from zoo_sample import Sample
 import paddle_bridge
 from paddle_bridge import flags
 from paddle_bridge.backends.devices import backend_for
-from paddle_bridge.frontend.offload import _Planner
-from paddle_bridge.frontend.pir import PirBlock
-from paddle_bridge.frontend.records import Role
+from paddle_bridge.frontend.programs.pir.reader import PirReader
+from paddle_bridge.partition.partitioner import Partitioner
+from paddle_bridge.partition.records import Role
 
 Result = dict[str, Any]
 
@@ -58,12 +58,12 @@ def error_between(actual: list[np.ndarray], expected: list[np.ndarray]) -> np.nd
 
 
 def plan(sample: Sample) -> Result:
-    records = PirBlock(sample.program).records
-    planner = _Planner(records, flags.current(), is_body=False)
-    planner.plan(backend_for(flags.current(), 1).library)
+    records = PirReader(sample.program).records
+    partitioner = Partitioner(records, flags.current(), is_body=False)
+    partitioner.run(backend_for(flags.current(), 1).options.device_library)
     return {
         "ops": sum(record.role is Role.COMPUTE for record in records),
-        "fallbacks": [(record.name, reason) for record, reason in planner.declined.items()],
+        "fallbacks": [(record.name, reason) for record, reason in partitioner.declined.items()],
     }
 
 

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -9,13 +10,14 @@ os.environ.setdefault("GLOG_minloglevel", "2")
 pytest.register_assert_rewrite("support")
 
 from paddle_bridge import errors, flags  # noqa: E402
+from paddle_bridge.diagnostics.entries import PROGRAMS  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def default_settings():
     errors._given.clear()  # or a fault would warn, and so fail, only the first test to meet it
     flags.use(flags.Settings())
-    if recording := sys.modules.get("paddle_bridge.frontend.eager.native"):
+    if recording := sys.modules.get("paddle_bridge.frontend.eager.host"):
         recording._settings_ids.clear()  # no test then meets the traces of another
     yield
     flags.use(flags.Settings())
@@ -24,6 +26,38 @@ def default_settings():
 @pytest.fixture
 def checking_nan_inf():
     """Gives a context in which `FLAGS_check_nan_inf` is on."""
-    from paddle_bridge.frontend.process_state import holding_flags
+    from paddle_bridge.frontend.interop.process_state import holding_flags
 
     return lambda: holding_flags({"FLAGS_check_nan_inf": True})
+
+
+@pytest.fixture
+def empty_report():
+    earlier = PROGRAMS[:]
+    PROGRAMS.clear()
+    yield
+    PROGRAMS[:0] = earlier
+
+
+@pytest.fixture
+def command(tmp_path):
+    def command(*arguments, **flags):
+        inherited = {name: v for name, v in os.environ.items() if not name.startswith("FLAGS_")}
+        line = [sys.executable, "-m", "paddle_bridge", *map(str, arguments)]
+        return subprocess.run(
+            line, env=inherited | flags, cwd=tmp_path, capture_output=True, text=True
+        )
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """The folder of a small convnet whose batch and image sizes are open."""
+    import paddle
+
+    folder, nn = tmp_path_factory.mktemp("modèle"), paddle.nn
+    model = nn.Sequential(nn.Conv2D(3, 16, 3), nn.ReLU(), nn.Conv2D(16, 16, 1), nn.Tanh())
+    image = paddle.static.InputSpec([-1, 3, -1, -1], name="image")
+    paddle.jit.save(model, str(folder / "inference"), input_spec=[image])
+    return folder

@@ -1,1 +1,1 @@
-"""From a graph to a plan that the C++ executor runs."""
+"""A backend says what each of a device's kernels supports, and how its loops are compiled."""

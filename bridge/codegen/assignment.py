@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ..ir import Dim, DType, Origin, Shape, dims
-from ..ir.dims import Symbol
+from paddle_bridge.ir import Dim, DType, Origin, Shape, dims
+from paddle_bridge.ir.dims import Symbol
+
 from . import expr
 from .expr import Expr
 from .memory import Buffer, Strided

@@ -5,8 +5,9 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from ..ir import DType, Node, Origin, Shape, Value, dims, primitives, sources, views
-from ..ir.elementwise import Elementwise
+from paddle_bridge.ir import DType, Node, Origin, Shape, Value, dims, primitives, sources, views
+from paddle_bridge.ir.elementwise import Elementwise
+
 from . import expr
 from .expr import TRUE, Expr
 from .memory import Strided

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from ..ir import Dim, DType, dims
-from ..ir.dims import Symbol
+from paddle_bridge.ir import Dim, DType, dims
+from paddle_bridge.ir.dims import Symbol
+
 from .memory import Buffer
 
 

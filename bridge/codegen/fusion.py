@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from ..ir import Dim, dims
-from ..ir.dims import Symbol
+from paddle_bridge.ir import Dim, dims
+from paddle_bridge.ir.dims import Symbol
+
 from .assignment import Assignment, Chunks
 from .memory import Buffer
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ..ir import Dim, Origin, dims
-from ..ir.dims import Symbol
+from paddle_bridge.ir import Dim, Origin, dims
+from paddle_bridge.ir.dims import Symbol
+
 from . import expr
 from .assignment import Chunks, extent, runs_along_reduction
 from .expr import Expr

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..ir import Dim, DType, Shape, dims
+from paddle_bridge.ir import Dim, DType, Shape, dims
 
 
 @dataclass(eq=False)

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..ir import Graph, Value, dims, primitives, sources, views
-from ..ir.elementwise import Elementwise
+from paddle_bridge.ir import Graph, Value, dims, primitives, sources, views
+from paddle_bridge.ir.elementwise import Elementwise
+
 from .elements import unrolled_terms
 
 MAX_INLINED_OPS = 64  # bounds a kernel's size, and the depth of recursion

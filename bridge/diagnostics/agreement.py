@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..ir.evaluate import Array
+from paddle_bridge.ir.evaluate import Array
 
 # Of a tensor's largest element, or of FLOOR where all are smaller: a sum that cancels is noise.
 TOLERANCE, FLOOR = 1e-3, 1e-2

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.backend import OPTIONAL_PASSES, Backend
-from ..ir import DType, Graph, Value, dims, serial, sources, trace
-from ..ir.evaluate import Array, bind_sizes, evaluate
-from ..ir.weights import Contents, Weight
+from paddle_bridge.backends.backend import Backend
+from paddle_bridge.ir import DType, Graph, Value, dims, expect, serial, sources
+from paddle_bridge.ir.evaluate import Array, bind_sizes, evaluate
+from paddle_bridge.ir.weights import Contents, Weight
+from paddle_bridge.passes.pipeline import OPTIONAL_PASSES
+
 from .agreement import mismatch
 
 FORMAT, VERSION = "paddle-bridge-case", 1
@@ -28,12 +30,12 @@ class Case(NamedTuple):
     expected: Sequence[Array]  # the outputs, then the updated inputs
     weights: Sequence[int] = ()  # the inputs that the compiler is to see as constants
 
-    def engine_mismatch(self, backend: Backend, skip: Collection[str]) -> str | None:
+    def engine_mismatch(self, backend: Backend, *skip: str) -> str | None:
         frozen = {
             self.graph.inputs[i]: Weight(f"w{i}", self.inputs[i]).as_value() for i in self.weights
         }
         graph, arrays = substituted(self.graph, frozen), copies(self.inputs)
-        if (outputs := backend.compile(graph, skip).run(arrays)) is None:
+        if (outputs := backend.compile(graph, *skip).run(arrays)) is None:
             raise ValueError("the graph does not accept these inputs")
         return mismatch(results_of(graph, outputs, arrays), self.expected)
 
@@ -46,14 +48,14 @@ class Case(NamedTuple):
         ]
         return bool(mismatch(defined_results(self.graph, jittered), self.expected))
 
-    def diagnose(self, backend: Backend, skip: Collection[str]) -> str | None:
+    def diagnose(self, backend: Backend) -> str | None:
         """What is wrong and which stage is to blame, or None if the engine is right."""
-        if not (how := self.engine_mismatch(backend, skip)):
+        if not (how := self.engine_mismatch(backend)):
             return None
         if mismatch(defined_results(self.graph, self.inputs), self.expected):
             return f"{how}. The translation is at fault: it gives a wrong result in NumPy too"
         for name in OPTIONAL_PASSES:
-            if not self.engine_mismatch(backend, {*skip, name}):
+            if not self.engine_mismatch(backend, name):
                 return f"{how}. The pass {name} is at fault: FLAGS_bridge_deny={name} avoids it"
         return f"{how}. A kernel is at fault: the graph is right in NumPy"
 
@@ -74,9 +76,9 @@ class Case(NamedTuple):
             sizes = bind_sizes(graph, inputs)
             for value in (value for node in graph.nodes for value in node.outputs.values()):
                 elements = dims.estimate(dims.substitute(value.size, sizes))
-                trace.expect(elements <= MAX_ELEMENTS, f"{value.type} is too large to replay")
+                expect(elements <= MAX_ELEMENTS, f"{value.type} is too large to replay")
             results = len(graph.outputs) + len(graph.updates)
-            trace.expect(len(expected) == results, "the expected results do not fit the graph")
+            expect(len(expected) == results, "the expected results do not fit the graph")
             weights = [range(len(inputs))[position] for position in document["weights"]]
             return Case(graph, inputs, expected, weights)
 

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from .. import flags
-from ..backends.backend import Backend
-from ..backends.devices import backend_for
-from ..errors import BridgeError, warn_once
-from ..ir import Graph, Node, Value, dims, serial, sources
-from ..ir.evaluate import Array
-from ..runtime.segment import Segment
-from ..runtime.threads import thread_count
+from paddle_bridge.backends.backend import Backend, Variant
+from paddle_bridge.errors import BridgeError, warn_once
+from paddle_bridge.ir import Graph, Node, Value, dims, serial, sources
+from paddle_bridge.ir.evaluate import Array
+
 from .agreement import mismatch
 from .case import Case, copies, defined_results, results_of, self_contained, substituted
 
@@ -37,60 +33,43 @@ class Reference(Protocol):
         """Each op alone, with the operands and results that it had in Paddle."""
 
 
-_watched: weakref.WeakSet[Segment] = weakref.WeakSet()
 _one_at_a_time = threading.RLock()
 
 
-def watch(segment: Segment, reference: Reference | None = None) -> None:
-    """Without a reference, the segment is compared with its own graph in NumPy."""
-    if segment not in _watched:
-        _watched.add(segment)
-        segment.divert(_Checker(reference))
-
-
-def verify(segment: Segment, inputs: Sequence[Array], reference: Reference) -> None:
-    """Checks a call whose results are not needed, unless the segment's plan refuses its sizes."""
-    variant, arrays = segment.variants[0], copies(inputs)
-    try:
-        outputs = variant.run(arrays)
-    except ValueError:  # a check has failed on the data, which leaves the call to Paddle
-        return
-    if outputs is not None and (graph := variant.source):
-        with _one_at_a_time:
-            _Checker(reference).compare(graph, inputs, results_of(graph, outputs, arrays))
-
-
-def replay(path: Path) -> str | None:
+def replay(path: Path, backend: Backend) -> str | None:
+    """Runs a stored case, and returns what is wrong with its results, if anything."""
     case = Case.read(path)
     with serial.refusing_damage():
         defined_results(case.graph, case.inputs)  # NumPy checks the indices that kernels trust
-    return case.diagnose(_backend(), flags.current().deny)
+    return case.diagnose(backend)
 
 
-def _backend() -> Backend:
-    return backend_for(flags.current(), thread_count(flags.current().threads))
+class Checker:
+    """A checker compares one segment's calls with a reference, or else with its graph in NumPy."""
 
+    def __init__(self, backend: Backend, reference: Reference | None) -> None:
+        self._backend, self._reference, self._narrowed_in_vain = backend, reference, False
 
-class _Checker:
-    def __init__(self, reference: Reference | None) -> None:
-        self._reference, self._narrowed_in_vain = reference, False
-
-    def __call__(self, segment: Segment, arrays: Sequence[Array]) -> list[Array]:
-        inputs = copies(arrays)
-        outputs, graph = segment.run(arrays)
-        if graph is None:  # no plan ran, or it was compiled after the flag was turned off
-            return outputs
-        actual = results_of(graph, outputs, arrays)
+    def check(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:
+        """Raises BridgeError if the results are wrong. `inputs` are from before the call."""
         with _one_at_a_time:
             try:
-                self.compare(graph, inputs, actual)
+                self._compare(graph, inputs, actual)
             except ReferenceFailed as error:
                 warn_once(f"Paddle cannot repeat a segment's ops ({error}), so NumPy checks it")
                 self._reference = None
-                self.compare(graph, inputs, actual)
-        return outputs
+                self._compare(graph, inputs, actual)
 
-    def compare(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:
+    def run_and_check(self, variant: Variant, inputs: Sequence[Array]) -> None:
+        """Checks a call whose results are not needed, unless the variant refuses its sizes."""
+        try:
+            outputs = variant.run(arrays := copies(inputs))
+        except ValueError:  # a check has failed on the data, which leaves the call to Paddle
+            return
+        if outputs is not None and (graph := variant.graph):
+            self.check(graph, inputs, results_of(graph, outputs, arrays))
+
+    def _compare(self, graph: Graph, inputs: Sequence[Array], actual: Sequence[Array]) -> None:
         reference = self._reference
         expected = reference.results(inputs) if reference else defined_results(graph, inputs)
         if (how := mismatch(actual, expected)) and not self._narrowed_in_vain:
@@ -102,9 +81,9 @@ class _Checker:
             )
 
     def _narrow(self, graph: Graph, inputs: Sequence[Array]) -> None:
-        backend, skip = _backend(), flags.current().deny
+        backend = self._backend
         for op, case in self._reference.each_op(inputs) if self._reference else ():
-            if case.engine_mismatch(backend, skip):
+            if case.engine_mismatch(backend):
                 _fail(f"{op} disagrees with Paddle", case, backend)
         for case in _faulty_excerpts(self_contained(graph, inputs, []), backend):
             ops = dict.fromkeys(str(o) for node in case.graph.nodes for o in node.origins)
@@ -113,15 +92,15 @@ class _Checker:
 
 def _faulty_excerpts(whole: Case, backend: Backend) -> Iterator[Case]:
     """For each result of an op in turn, the smallest graph in which the engine gets it wrong."""
-    graph, skip = whole.graph, flags.current().deny
+    graph = whole.graph
     values = [v for n in graph.nodes if n.operands for v in n.outputs.values() if graph.uses[v]]
     everything = Graph(graph.inputs, (*graph.inputs, *values), contents=graph.contents)
     arrays = dict(zip(everything.outputs, defined_results(everything, whole.inputs), strict=True))
     passed_on = {v for n in graph.nodes for v in n.operands if v.node.origins != n.origins}
     for value in filter({*passed_on, *graph.results}.__contains__, values):
-        if _excerpt(whole, arrays, value, MAX_DEPTH).engine_mismatch(backend, skip):
+        if _excerpt(whole, arrays, value, MAX_DEPTH).engine_mismatch(backend):
             cases = (_excerpt(whole, arrays, value, d) for d in range(1, MAX_DEPTH + 1))
-            case = next(case for case in cases if case.engine_mismatch(backend, skip))
+            case = next(case for case in cases if case.engine_mismatch(backend))
             if not case.is_unstable():
                 yield case
 
@@ -157,5 +136,5 @@ def _fail(what: str, case: Case, backend: Backend) -> NoReturn:
         sequel = f"To see it again: paddle-bridge replay {path}"
     except OSError as error:
         sequel = f"The case could not be saved: {error}"
-    problem = case.diagnose(backend, flags.current().deny)
+    problem = case.diagnose(backend)
     raise BridgeError(f"FLAGS_bridge_check: {what}: {problem}. {sequel}")

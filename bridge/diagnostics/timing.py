@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from ..backends.plan import Plan
+    from paddle_bridge.lowering.plan import Plan
 
 
 class Work(NamedTuple):
@@ -72,7 +72,7 @@ class Timeline(NamedTuple):
 
 
 def _item_bytes(dtype: str) -> int:
-    from ..ir import DType
+    from paddle_bridge.ir import DType
 
     return DType(dtype).itemsize
 

@@ -1,1 +1,1 @@
-"""The only code that knows Paddle: its hooks, its programs, and the engine op inside them."""
+"""The frontend is the only code that imports Paddle. It brings Paddle's work to the compiler."""

@@ -9,14 +9,17 @@ from . import (
     dims,
     elementwise,
     fused,
+    operators,
     primitives,
     recurrence,
     sources,
     views,
     windows,
 )
+from .builder import assume_equal, assume_nonnegative, building, current_builder
 from .dims import Dim, Shape
 from .dtypes import DType
+from .effects import check, random_mask
 from .elementwise import (
     absolute,
     clip,
@@ -42,11 +45,11 @@ from .elementwise import (
     tanh,
     where,
 )
-from .graph import Graph, Node, Type, Value
+from .graph import Draw, Graph, InvalidGraph, Node, Type, Value, expect
 from .known import from_dims, known_elements
-from .primitives import argsort, check, concat, first_position, gather, reduce, scatter_rows, sum_to
-from .sources import constant, full, full_like, iota, placeholder, positions, random_mask
-from .trace import Draw, InvalidGraph, Origin, assume_equal, assume_nonnegative, expect, tracing
+from .origins import Origin
+from .primitives import argsort, concat, first_position, gather, reduce, scatter_rows, sum_to
+from .sources import constant, full, full_like, iota, placeholder, positions
 from .views import (
     along,
     broadcast_shapes,
@@ -59,4 +62,4 @@ from .views import (
     unsqueeze,
     with_shape,
 )
-from .windows import Sliding
+from .windows import WindowGeometry

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from . import sources, views
 from .dtypes import DType
-from .graph import Operand, Primitive, Type, Value
-from .trace import expect
+from .graph import Operand, Primitive, Type, Value, expect
 
 Domain = Callable[[DType], bool]
 

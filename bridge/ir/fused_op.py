@@ -7,8 +7,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from . import sources, trace
+from . import builder, sources
 from .graph import Attrs, Graph, Node, Op, Type, Value
+from .origins import originating_from
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,21 +57,21 @@ class FusedOp(Op, Generic[P, R]):
     def _infer(self, *types: Type | None, **attrs: Any) -> dict[str, Type]:
         graph, names, _ = self._body(types, _frozen(attrs))
         for guard in graph.guards:
-            trace.current_trace().guards[guard] = None
+            builder.current_builder().guards[guard] = None
         return {name: value.type for name, value in zip(names, graph.outputs, strict=True)}
 
     def _trace(self, types: tuple[Type | None, ...], attrs: tuple[tuple[str, Any], ...]) -> _Body:
-        with trace.tracing() as traced, trace.originating_from(()):
+        with builder.building() as built, originating_from(()):
             inputs = [
                 type_ and sources.placeholder(name, *type_)
                 for name, type_ in zip(self.input_names, types, strict=True)
             ]
             result: Any = self._decomposition(*inputs, **dict(attrs))  # type: ignore[arg-type]
-        assert not traced.checks, "checks belong in translators, where they outlive fusion"
+        assert not built.checks, "checks belong in translators, where they outlive fusion"
         named = {"out": result} if isinstance(result, Value) else result._asdict()
         outputs = {name: value for name, value in named.items() if value is not None}
         present = tuple(value for value in inputs if value is not None)
-        graph = Graph(present, tuple(outputs.values()), guards=tuple(traced.guards))
+        graph = Graph(present, tuple(outputs.values()), guards=tuple(built.guards))
         return _Body(graph, tuple(outputs), type(result))
 
 

@@ -7,16 +7,24 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, ClassVar, NamedTuple, TypeAlias, final
 
-from .. import ir  # for the ops behind Value's methods, which are defined in terms of Value
-from . import dims, trace
+from . import dims
 from .dims import Dim, Shape
 from .dtypes import DType
-from .trace import Draw, Origin
+from .origins import Origin, current_origins
 
 Attrs: TypeAlias = Mapping[str, Any]
 Axes: TypeAlias = int | Iterable[int] | None
+
+
+class InvalidGraph(ValueError):
+    """The operands' shapes or types do not fit the op."""
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise InvalidGraph(problem)
 
 
 def exactly(attribute: Any) -> Hashable:
@@ -50,7 +58,7 @@ class Op:
 
     def node(self, *inputs: Value | None, **attrs: Any) -> Node:
         types = self.infer(*(value and value.type for value in inputs), **attrs)
-        return Node(self, inputs, attrs, types, trace.current_origins())
+        return Node(self, inputs, attrs, types, current_origins())
 
 
 class Primitive(Op):
@@ -93,7 +101,7 @@ class Node:
 
     def with_inputs(self, inputs: Sequence[Value | None]) -> Node:
         types = {name: value.type for name, value in self.outputs.items()}
-        return Node(self.op, inputs, self.attrs, types, self.origins or trace.current_origins())
+        return Node(self.op, inputs, self.attrs, types, self.origins or current_origins())
 
 
 @final
@@ -101,6 +109,31 @@ class Value:
     """One named output of a node, with NumPy's operators. `==` is identity: use `ir.equal`."""
 
     __slots__ = ("dtype", "name", "node", "shape", "type")
+
+    # Ops are defined in terms of values, so `operators.py` gives these their bodies.
+    reshape: ClassVar[Callable[[Value, Iterable[Dim]], Value]]
+    transpose: ClassVar[Callable[[Value, Iterable[int]], Value]]
+    broadcast_to: ClassVar[Callable[[Value, Iterable[Dim]], Value]]
+    astype: ClassVar[Callable[[Value, DType], Value]]
+    reduce: ClassVar[Callable[[Value, str, Axes, bool], Value]]
+    __neg__: ClassVar[Callable[[Value], Value]]
+    __invert__: ClassVar[Callable[[Value], Value]]
+    __add__: ClassVar[BinaryOperator]
+    __radd__: ClassVar[BinaryOperator]
+    __sub__: ClassVar[BinaryOperator]
+    __rsub__: ClassVar[BinaryOperator]
+    __mul__: ClassVar[BinaryOperator]
+    __rmul__: ClassVar[BinaryOperator]
+    __truediv__: ClassVar[BinaryOperator]
+    __rtruediv__: ClassVar[BinaryOperator]
+    __floordiv__: ClassVar[BinaryOperator]
+    __and__: ClassVar[BinaryOperator]
+    __or__: ClassVar[BinaryOperator]
+    __xor__: ClassVar[BinaryOperator]
+    __lt__: ClassVar[BinaryOperator]
+    __le__: ClassVar[BinaryOperator]
+    __gt__: ClassVar[BinaryOperator]
+    __ge__: ClassVar[BinaryOperator]
 
     def __init__(self, node: Node, name: str, type_: Type) -> None:
         self.node, self.name, self.type = node, name, type_
@@ -119,7 +152,7 @@ class Value:
 
     def axis(self, axis: int) -> int:
         """A possibly negative axis, counted from the front."""
-        trace.expect(-self.rank <= axis < self.rank, f"{self.type} has no axis {axis}")
+        expect(-self.rank <= axis < self.rank, f"{self.type} has no axis {axis}")
         return axis % self.rank
 
     def axes(self, axes: Axes) -> tuple[int, ...]:
@@ -128,82 +161,28 @@ class Value:
             return tuple(range(self.rank))
         return tuple(sorted({self.axis(a) for a in ([axes] if isinstance(axes, int) else axes)}))
 
-    def reshape(self, shape: Iterable[Dim]) -> Value:
-        return ir.views.reshape(self, shape)
-
-    def transpose(self, permutation: Iterable[int]) -> Value:
-        return ir.views.transpose(self, permutation)
-
-    def broadcast_to(self, shape: Iterable[Dim]) -> Value:
-        return ir.views.broadcast_to(self, shape)
-
-    def astype(self, dtype: DType) -> Value:
-        return ir.elementwise.cast(self, dtype)
-
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return ir.primitives.reduce(self, "add", axis, keepdims)
+        return self.reduce("add", axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return ir.primitives.reduce(self, "maximum", axis, keepdims)
+        return self.reduce("maximum", axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return ir.primitives.reduce(self, "minimum", axis, keepdims)
+        return self.reduce("minimum", axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self.sum(axis, keepdims) / dims.product(self.shape[a] for a in self.axes(axis))
 
-    def __neg__(self) -> Value:
-        return ir.elementwise.negate(self)
-
-    def __invert__(self) -> Value:
-        return ir.elementwise.invert(self)
-
-    def __add__(self, other: Operand) -> Value:
-        return ir.elementwise.add(self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return ir.elementwise.subtract(self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return ir.elementwise.subtract(other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return ir.elementwise.multiply(self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return ir.elementwise.divide(self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return ir.elementwise.divide(other, self)
-
-    def __floordiv__(self, other: Operand) -> Value:
-        return ir.elementwise.floor_divide(self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return ir.elementwise.bit_and(self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return ir.elementwise.bit_or(self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return ir.elementwise.bit_xor(self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return ir.elementwise.less(self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return ir.elementwise.less_equal(self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return ir.elementwise.less(other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return ir.elementwise.less_equal(other, self)
-
-    __radd__, __rmul__ = __add__, __mul__
-
 
 Operand: TypeAlias = Value | Dim | float
+BinaryOperator: TypeAlias = Callable[[Value, Operand], Value]
+
+
+class Draw(NamedTuple):
+    """A draw is a random mask, whose elements are false with this probability."""
+
+    probability: float
+    seed: int = 0  # or 0, to go on with the global generator
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .. import ir  # for `known_elements`, which is defined in terms of these
 from . import dims, elementwise, sources, views
+from .builder import assume_nonnegative
 from .dims import Dim, Shape
 from .dtypes import DType
-from .graph import Axes, Primitive, Type, Value
-from .trace import assume_nonnegative, current_origins, current_trace, expect
+from .graph import Axes, Primitive, Type, Value, expect
 
 
 @Primitive
@@ -148,13 +147,3 @@ def first_position(found: Value, axis: int) -> Value:
     if isinstance(length, int) and length <= DType.int32.highest:
         position = position.astype(DType.int32)  # twice as many fit in a vector
     return elementwise.where(found, position, length).min(axis, keepdims=True).astype(DType.int64)
-
-
-def check(invalid: Value, culprits: Value, requirement: str) -> None:
-    """Fails the run, before it overwrites anything, if any element is `invalid`."""
-    known = ir.known_elements(invalid)
-    if known is not None and not any(known):
-        return
-    culprit = elementwise.where(invalid, culprits.astype(DType.int64), DType.int64.lowest).max()
-    message = ": ".join([*(origin.op for origin in current_origins()), requirement])
-    current_trace().checks.append(CHECK(invalid.max(), culprit, message=message))

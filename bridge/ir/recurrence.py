@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .dtypes import DType
-from .graph import Type
+from .graph import Type, expect
 from .opaque import OpaqueOp
-from .trace import expect
 
 Array: TypeAlias = NDArray[Any]
 

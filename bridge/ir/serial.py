@@ -6,16 +6,20 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from . import dims, trace
+from . import builder, dims
 from .dims import Atom, Call, Poly, Symbol
 from .dtypes import DType
-from .graph import OPS, Graph, Value
-from .trace import InvalidGraph, Origin, expect
+from .graph import OPS, Graph, InvalidGraph, Value, expect
+from .origins import Origin, originating_from
 from .verify import verify
-from .windows import Sliding
+from .windows import WindowGeometry
 
 FORMAT, VERSION = "paddle-bridge-graph", 1
 MAX_BYTES, MAX_NODES, MAX_RANK, MAX_DEPTH, MAX_TERMS = 128 << 20, 100_000, 32, 64, 10_000
+
+# These attributes have another name in the format than in the IR.
+_STORED_AS = {"geometry": "sliding"}
+_READ_AS = {stored: name for name, stored in _STORED_AS.items()}
 
 
 def dumps(graph: Graph) -> str:
@@ -28,7 +32,7 @@ def dumps(graph: Graph) -> str:
         {
             "op": node.op.name,
             "inputs": list(map(reference, node.inputs)),
-            "attrs": {name: _encode(attribute) for name, attribute in node.attrs.items()},
+            "attrs": {_STORED_AS.get(k, k): _encode(a) for k, a in node.attrs.items()},
             "origins": node.origins,
         }
         for node in graph.nodes
@@ -104,11 +108,11 @@ def _build(document: dict[str, Any]) -> Graph:
         expect(position >= 0, "a reference is damaged")
         return outputs[position][str(reference[1])]
 
-    with trace.tracing():
+    with builder.building():
         for entry in document["nodes"]:
             inputs = [reference and value(reference) for reference in entry["inputs"]]
-            attrs = {name: _decode(attribute) for name, attribute in entry["attrs"].items()}
-            with trace.originating_from(tuple(Origin(*origin) for origin in entry["origins"])):
+            attrs = {_READ_AS.get(k, k): _decode(a) for k, a in entry["attrs"].items()}
+            with originating_from(tuple(Origin(*origin) for origin in entry["origins"])):
                 outputs.append(OPS[entry["op"]].node(*inputs, **attrs).outputs)
             for output in outputs[-1].values():
                 _check_type(output)
@@ -133,7 +137,7 @@ def _encode(item: object) -> Any:
             return {"call": [item.function, *map(_encode, item.args)]}
         case DType():
             return {"dtype": [item.name]}
-        case Sliding():
+        case WindowGeometry():
             return {"sliding": list(map(_encode, item))}
         case tuple():
             return list(map(_encode, item))
@@ -164,7 +168,7 @@ _KINDS: dict[str, Any] = {
     "symbol": _symbol,
     "call": _call,
     "dtype": DType,
-    "sliding": Sliding,
+    "sliding": WindowGeometry,
     "float": float,
 }
 

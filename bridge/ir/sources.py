@@ -4,12 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .. import ir  # for `with_shape`, which is defined in terms of these
 from . import dims
 from .dims import Dim, Poly, Shape
 from .dtypes import DType
-from .graph import Primitive, Type, Value
-from .trace import Draw, current_trace, expect
+from .graph import Primitive, Type, Value, expect
 
 
 @Primitive
@@ -36,15 +34,6 @@ def INDEX(*, expression: Dim, shape: Shape) -> Type:
 
 def placeholder(name: str, dtype: DType, shape: Iterable[Dim]) -> Value:
     return INPUT(name=name, dtype=dtype, shape=tuple(shape))
-
-
-def random_mask(shape: Shape, draw: Draw) -> Value:
-    """Returns an input that the caller draws on every run, in order, even if nothing reads it."""
-    if drawn := current_trace().drawn:
-        return ir.with_shape(drawn.pop(0), shape, "the mask")
-    masks = current_trace().masks
-    masks[mask := placeholder(f"mask{len(masks)}", DType.bool, shape)] = draw
-    return mask
 
 
 def full(shape: Iterable[Dim], value: Dim | float, dtype: DType) -> Value:

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from . import dims, primitives, sources, trace
+from . import builder, dims, primitives, sources
 from .dims import Symbol
-from .graph import Graph, Node
-from .trace import InvalidGraph, expect
+from .graph import Graph, InvalidGraph, Node, expect
 
 
 def verify(graph: Graph) -> None:
@@ -30,7 +29,7 @@ def verify(graph: Graph) -> None:
 
 
 def _verify_node(node: Node, bound: set[Symbol]) -> None:
-    with trace.tracing():
+    with builder.building():
         inferred = node.op.infer(*(value and value.type for value in node.inputs), **node.attrs)
     recorded = {name: value.type for name, value in node.outputs.items()}
     expect(inferred == recorded, f"has outputs {recorded}, but its operands give {inferred}")

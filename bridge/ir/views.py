@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from . import dims, sources
+from .builder import assume_equal, assume_nonnegative
 from .dims import Dim, Shape
-from .graph import Node, Primitive, Type, Value
-from .trace import assume_equal, assume_nonnegative, expect
+from .graph import Node, Primitive, Type, Value, expect
 
 
 class View(Primitive):

@@ -1,4 +1,4 @@
-"""Sliding windows over the spatial axes of images, and their adjoint. Both are views."""
+"""WindowGeometry windows over the spatial axes of images, and their adjoint. Both are views."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import math
 from typing import NamedTuple
 
 from . import dims, views
+from .builder import assume_nonnegative
 from .dims import Dim, Shape
-from .graph import Value
-from .trace import assume_nonnegative, expect
+from .graph import Value, expect
 
 
-class Sliding(NamedTuple):
+class WindowGeometry(NamedTuple):
     """How a window moves over the trailing axes of an image: one entry for each."""
 
     strides: tuple[int, ...]
@@ -48,22 +48,22 @@ class Sliding(NamedTuple):
         )
 
 
-def unfold(x: Value, window: Shape, sliding: Sliding, fill: float = 0) -> Value:
+def unfold(x: Value, window: Shape, geometry: WindowGeometry, fill: float = 0) -> Value:
     """`[..., *image]` as `[..., *positions, *window]`, with `fill` in the padding."""
     rank = len(window)
     batch, image = x.shape[:-rank], x.shape[-rank:]
-    shape = (*batch, *sliding.positions(image, window), *window)
+    shape = (*batch, *geometry.positions(image, window), *window)
     i = dims.indices(shape)
     pixel: list[Dim] = []
     inside: list[Dim] = []
-    for axis, (stride, dilation, before, after) in enumerate(zip(*sliding, strict=True)):
+    for axis, (stride, dilation, before, after) in enumerate(zip(*geometry, strict=True)):
         pixel.append(i[len(batch) + axis] * stride + i[x.rank + axis] * dilation - before)
         inside += [pixel[-1]] if before != 0 else []
         inside += [image[axis] - 1 - pixel[-1]] if after != 0 else []
     return views.reindex(x, shape, (*i[: len(batch)], *pixel), inside, fill)
 
 
-def fold(windows: Value, image: Shape, sliding: Sliding) -> Value:
+def fold(windows: Value, image: Shape, geometry: WindowGeometry) -> Value:
     """The adjoint of `unfold`: each pixel sums the window entries that lie on it."""
     rank = len(image)
     batch = windows.shape[: -2 * rank]
@@ -71,14 +71,14 @@ def fold(windows: Value, image: Shape, sliding: Sliding) -> Value:
     # Without dilation, a pixel meets only every stride-th entry of the window.
     overlaps = [
         k if dilation > 1 else 1 if count == 1 else dims.ceil_div(k, stride)
-        for count, k, stride, dilation, *_ in zip(positions, window, *sliding, strict=True)
+        for count, k, stride, dilation, *_ in zip(positions, window, *geometry, strict=True)
     ]
     shape = (*batch, *image, *overlaps)
     i = dims.indices(shape)
     position: list[Dim] = []
     entry: list[Dim] = []
     valid: list[Dim] = []
-    for axis, (stride, dilation, before, _) in enumerate(zip(*sliding, strict=True)):
+    for axis, (stride, dilation, before, _) in enumerate(zip(*geometry, strict=True)):
         pixel, overlap = i[len(batch) + axis] + before, i[len(batch) + rank + axis]
         if dilation > 1:
             start = pixel - overlap * dilation

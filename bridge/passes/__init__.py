@@ -1,1 +1,1 @@
-"""Graph-to-graph transformations."""
+"""The passes rewrite a graph into a faster one. `pipeline.py` lists them in order."""

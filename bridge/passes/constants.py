@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from ..ir import Graph, Node, Value, dims, primitives, sources, views
-from ..ir.elementwise import Elementwise
-from ..ir.weights import Folded
+from paddle_bridge.ir import Graph, Node, Value, dims, primitives, sources, views
+from paddle_bridge.ir.elementwise import Elementwise
+from paddle_bridge.ir.weights import Folded
+
 from .rewrite import Replacement, rewrite
 
 _PLAIN_VIEWS = (views.RESHAPE, views.TRANSPOSE, views.BROADCAST)

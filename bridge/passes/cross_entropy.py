@@ -6,7 +6,8 @@ make it. The fused op works from the logits.
 
 from functools import reduce
 
-from ..ir import Graph, Value, elementwise, fused, sources
+from paddle_bridge.ir import Graph, Value, elementwise, fused, sources
+
 from .pattern import P, Rules
 from .simplify import IDENTITIES
 from .zeros import drop_added_zeros

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from ..ir import Graph, Node, Value, sources
-from ..ir.fused_op import FusedOp
+from paddle_bridge.ir import Graph, Node, Value, sources
+from paddle_bridge.ir.fused_op import FusedOp
+
 from .rewrite import Replacement, rewrite
 
 

@@ -1,6 +1,7 @@
 """Moves a bias and an activation into the library kernel before them, saving a pass over memory."""
 
-from ..ir import Value, fused, views
+from paddle_bridge.ir import Value, fused, views
+
 from .pattern import P, Pattern, Rules
 
 EPILOGUES = Rules()

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from ..ir import Graph, Node, Value, sources, trace
-from ..ir.graph import OPS, exactly
+from paddle_bridge.ir import Graph, Node, Value, sources
+from paddle_bridge.ir.graph import OPS, exactly
+from paddle_bridge.ir.origins import originating_from
+
 from .rewrite import Replacement, rewrite
 
 Bindings: TypeAlias = dict[str, Value | None]
@@ -109,7 +111,7 @@ class Rules:
             for bindings, nodes in _match(pattern, node.out, ({}, ()), uses):
                 origins = {origin for matched in nodes for origin in matched.origins}
                 arguments: dict[str, Any] = {label: bindings.get(label) for label in labels}
-                with trace.originating_from(tuple(sorted(origins, key=lambda o: o.position))):
+                with originating_from(tuple(sorted(origins, key=lambda o: o.position))):
                     if result := build(**arguments):
                         return {**node.outputs, "out": result}
         return None

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from .. import ir
-from ..ir import Graph, Node, Shape, Sliding, Value, fused
-from ..ir.fused.pooling import one_axis_at_a_time, to_winners, winners_of
+from paddle_bridge import ir
+from paddle_bridge.ir import Graph, Node, Shape, Value, WindowGeometry, fused
+from paddle_bridge.ir.fused.pooling import argmax_indices, one_axis_at_a_time, scatter_to_argmax
+
 from .pattern import P, Rules
 from .rewrite import Replacement, rewrite
 
@@ -25,14 +26,14 @@ def take_relu_gradient_first(x: Value, maxima: Value, dy: Value, dx: Value) -> V
 def simplify_pooling(graph: Graph) -> Graph:
     if any(node.op in _POOLS and _steps(node) for node in graph.nodes):
         graph = _separate_axes(graph)
-    return _keep_winners(graph)
+    return _save_argmax_indices(graph)
 
 
 def _steps(pool: Node) -> list[dict[str, Any]]:
     """Returns the attributes of a pool for each axis, if that is cheaper."""
     steps = []
-    for window, sliding in one_axis_at_a_time(pool.attrs["window"], pool.attrs["sliding"]):
-        steps.append({"window": window, "sliding": sliding})
+    for window, geometry in one_axis_at_a_time(pool.attrs["window"], pool.attrs["geometry"]):
+        steps.append({"window": window, "geometry": geometry})
         if counted := pool.attrs.get("counted_padding"):
             axis, rank = len(window) - len(steps), len(window)
             own = (n if a % rank == axis else 0 for a, n in enumerate(counted))
@@ -44,8 +45,8 @@ def _separate_axes(graph: Graph) -> Graph:
     """A 13x13 window then costs 26 operations and not 169."""
 
     @functools.cache  # a gradient finds the steps that its forward op made
-    def max_pool(x: Value, window: Shape, sliding: Sliding) -> Value:
-        return fused.max_pool(x, window=window, sliding=sliding)
+    def max_pool(x: Value, window: Shape, geometry: WindowGeometry) -> Value:
+        return fused.max_pool(x, window=window, geometry=geometry)
 
     def visit(node: Node, _: Counter[Value]) -> Replacement | None:
         if node.op not in _POOLS or not (steps := _steps(node)):
@@ -69,23 +70,23 @@ def _separate_axes(graph: Graph) -> Graph:
     return rewrite(graph, visit)
 
 
-def _keep_winners(graph: Graph) -> Graph:
+def _save_argmax_indices(graph: Graph) -> Graph:
     """The gradient needs only a byte for each window, which is found along with the maximum.
 
     The pool's input, which is often a network's largest tensor, then dies in the forward pass.
     """
     if not any(node.op is fused.max_pool_grad for node in graph.nodes):
         return graph
-    winners: dict[Hashable, Value] = {}
+    indices: dict[Hashable, Value] = {}
 
     def visit(node: Node, _: Counter[Value]) -> Replacement | None:
         if node.op is fused.max_pool:
             [x] = node.operands
-            winners[(x, node.out, *node.attrs.values())] = winners_of(x, node.out, **node.attrs)
+            indices[(x, node.out, *node.attrs.values())] = argmax_indices(x, node.out, **node.attrs)
         elif node.op is fused.max_pool_grad:
             x, maxima, dy = node.operands
-            if found := winners.get((x, maxima, *node.attrs.values())):
-                return {"out": to_winners(found, dy, x.shape[2:], **node.attrs)}
+            if found := indices.get((x, maxima, *node.attrs.values())):
+                return {"out": scatter_to_argmax(found, dy, x.shape[2:], **node.attrs)}
         return None
 
     return rewrite(_RULES(graph), visit)

@@ -7,8 +7,9 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 
-from ..ir import DType, Graph, Node, Value, bfloat16, fused, views
-from ..ir.fused.layers import attention, conv_layer, linear_layer
+from paddle_bridge.ir import DType, Graph, Node, Value, bfloat16, fused, views
+from paddle_bridge.ir.fused.inference import attention, conv_layer, linear_layer
+
 from .rewrite import Replacement, rewrite
 
 _CONVOLUTIONS = (fused.conv, fused.conv_input_grad, fused.conv_weight_grad, conv_layer)

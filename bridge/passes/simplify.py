@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from .. import ir
-from ..ir import Graph, Node, Value, sources, views
-from ..ir.graph import exactly
+from paddle_bridge import ir
+from paddle_bridge.ir import Graph, Node, Value, sources, views
+from paddle_bridge.ir.graph import exactly
+
 from .pattern import P, Rules
 from .rewrite import Replacement, rewrite
 from .zeros import drop_added_zeros

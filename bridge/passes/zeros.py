@@ -6,7 +6,8 @@ writes every `x * 2` as `x * 2 + 0`, so most such additions only stand in the wa
 
 from collections import Counter
 
-from ..ir import Graph, Node, Value, elementwise, fused, sources
+from paddle_bridge.ir import Graph, Node, Value, elementwise, fused, sources
+
 from .rewrite import Replacement, rewrite
 
 # Their results are the same for either zero. For a sum, the sign of a zero is a matter of order.

@@ -1,1 +1,1 @@
-"""Keeps compiled segments ready to run, whatever inputs arrive."""
+"""The runtime compiles segments, and keeps them ready to run whatever inputs arrive."""

@@ -15,10 +15,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import flags
-from ..codegen import disk_cache
-from ..ir.graph import OPS, Op
-from ..ir.weights import Weight
+from paddle_bridge import disk_cache, flags
+from paddle_bridge.ir.graph import OPS, Op
+from paddle_bridge.ir.weights import Weight
 
 _HARMLESS_SETTINGS = ("enabled", "eager", "threads", "cache_mb", "deny", "strict", "report")
 
@@ -72,7 +71,7 @@ def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings
     harmless = {name: getattr(settings, name) for name in _HARMLESS_SETTINGS}
     if settings != flags.Settings(**harmless) or str(settings.report).lower().endswith(".html"):
         return None
-    from ..codegen.llvm.jit import Target
+    from paddle_bridge.codegen.llvm.jit import Target
 
     context = _installation(), sys.version, Target.host(), settings.strict, sorted(settings.deny)
     digest = hashlib.sha256(repr(context).encode() + program)

@@ -1,83 +1,47 @@
-"""A part of a program that the engine runs."""
+"""A segment is a part of a program that the engine runs."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import flags
-from ..backends.backend import Backend, Compiled, Kernels
-from ..backends.plan import Plan
-from ..errors import report_fault
-from ..ir import DType, Graph, Origin
-from ..ir.evaluate import Array, evaluate
+from paddle_bridge.backends.backend import Backend, Variant
+from paddle_bridge.diagnostics.case import copies, results_of
+from paddle_bridge.diagnostics.check import Checker
+from paddle_bridge.errors import BridgeError, Declined, report_fault
+from paddle_bridge.flags import Settings
+from paddle_bridge.ir import Graph, Origin
+from paddle_bridge.ir.evaluate import Array, evaluate
+from paddle_bridge.lowering.plan import Kernels, Plan
 
-MAX_VARIANTS, MAX_REFUSALS = 16, 256
+from .source import InputSpec, Source
+
+MAX_VARIANTS, MAX_DECLINED = 16, 256
 FAULTY = "the bridge failed to compile for these inputs"
+OP_BY_OP = "FLAGS_check_nan_inf has to see each op's result"
 
-Sizes: TypeAlias = tuple[int | None, ...]
-
-
-class InputSpec(NamedTuple):
-    """What is known of an input while compiling. None stands for any size."""
-
-    dtype: DType
-    shape: Sizes
-    contents: Sizes | None = None  # of an input that itself holds sizes
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{[-1 if size is None else size for size in self.shape]}"
-
-    def exactly(self, array: Array) -> InputSpec:
-        contents = None if self.contents is None else tuple(map(int, array.flat))
-        return InputSpec(DType(array.dtype.name), array.shape, contents)
-
-    def widened_to(self, array: Array) -> InputSpec:
-        """Accepts `array`. Sizes of 0 and 1 are fixed, as they change what ops mean."""
-
-        def widened(expected: Sizes, actual: Sizes) -> Sizes:
-            return tuple(
-                n if n is not None and (n <= 1 or expected[i : i + 1] == (n,)) else None
-                for i, n in enumerate(actual)
-            )
-
-        dtype, shape, contents = self.exactly(array)
-        return InputSpec(
-            dtype, widened(self.shape, shape), contents and widened(self.contents or (), contents)
-        )
-
-
-Build: TypeAlias = Callable[[Sequence[InputSpec]], Graph]
-Runner: TypeAlias = Callable[["Segment", Sequence[Array]], list[Array]]
 DrawMask: TypeAlias = Callable[..., Array]  # of a shape, a probability and a seed
-# Runs Paddle's own ops on a call's arrays. It is told why, unless nothing is amiss.
-Fallback: TypeAlias = Callable[[Sequence[Array], str | None], list[Array]]
 
 
-class CallDeclined(ValueError):
-    """The engine did not take a call, and has changed nothing. The caller is to ask Paddle."""
-
-    def __init__(self, reason: str | None) -> None:
-        super().__init__(reason or "Paddle is to check each op's result")
-        self.reason = reason
-
-
-def to_caller(arrays: Sequence[Array], reason: str | None) -> list[Array]:
-    """The fallback of a segment that stands for a whole call, which its caller can repeat."""
-    raise CallDeclined(reason)
-
-
-class Source(NamedTuple):
-    """What a segment computes. It can be pickled if its functions can."""
-
-    build: Build  # raises ValueError for inputs that it cannot translate
-    inputs: Sequence[InputSpec]
-    fallback: Fallback = to_caller
-    # Whether an input is in a form of the engine's own, which Paddle's ops could not read.
-    reads_private: bool = False
+@contextlib.contextmanager
+def deferring_to_paddle(reason: str, strict: bool) -> Iterator[None]:
+    """Lets Paddle's ops, in the block, decide whether a call that was declined is an error."""
+    if reason == OP_BY_OP:
+        yield
+        return
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{reason}. Paddle's own ops refuse it too: {error}") from error
+    if strict:
+        raise BridgeError(f"a call cannot be offloaded: {reason}")
 
 
 class SavedSegment(NamedTuple):
@@ -96,51 +60,50 @@ class Segment:
     A check that fails on the data is final, though: Paddle may index out of range unawares.
     """
 
-    _timed = False
-    _runner: Runner | None = None
-
-    def __init__(self, source: Source, backend: Backend, skip: Collection[str] = ()) -> None:
-        """It has no plan until one is added, or a call needs one."""
-        self.source, self._backend, self._skip = source, backend, skip
+    def __init__(self, source: Source, backend: Backend, settings: Settings) -> None:
+        """Makes a segment that has no plan until one is added, or a call needs one."""
+        self.source, self.backend, self._settings = source, backend, settings
+        self._checker = Checker(backend, source.reference) if settings.check else None
         self._lock = threading.Lock()
-        self._refusals: dict[tuple[InputSpec, ...], str] = {}
-        self.variants: list[Compiled] = []
+        self._declined: dict[tuple[InputSpec, ...], str] = {}
+        self.variants: list[Variant] = []
         self._masks: dict[tuple[InputSpec, ...], list[tuple[Any, ...]]] = {}
         self.draws = False  # whether it has random masks
         self.faulty = False  # compiling has failed, and is not tried again
-        backend.native.set_cache_bytes(flags.current().cache_mb << 20)
-        this = weakref.proxy(self)  # the collector cannot see a cycle that passes through C++
-        self.dispatcher = backend.native.Dispatcher(lambda *call: this._on_miss(*call))
+        backend.native.set_cache_bytes(settings.cache_mb << 20)
+        # The collector cannot see a cycle that passes through C++.
+        on_miss = functools.partial(Segment._on_miss, weakref.proxy(self))
+        self.dispatcher = backend.native.Dispatcher(on_miss)
 
     def compile(self, graph: Graph) -> None:
         """Adds the plan for the declared inputs, of which `graph` is the translation."""
-        self._add(self._backend.compile(graph, self._skip))
+        self._add(self._compiled(graph))
 
     def restore(self, saved: SavedSegment) -> None:
-        self._add(self._backend.load(saved.plan, saved.kernels))
+        self._add(self.backend.load(saved.plan, saved.kernels))
 
     def saved(self) -> SavedSegment:
         first = self.variants[-1]
         return SavedSegment(self.source, first.plan, first.kernels)
 
     def shrink(self) -> None:
-        self._backend.shrink()
-
-    def time_kernels(self) -> None:
-        self._timed = True
-        for variant in self.variants:
-            variant.executable.time_steps(True)
-
-    def divert(self, runner: Runner) -> None:
-        """Hands every later call to `runner`, which can go on to `run`."""
-        self._runner = runner
-        self.dispatcher.set_executables([])
+        self.backend.shrink()
 
     def _on_miss(self, arrays: Sequence[Array], draw: DrawMask, op_by_op: bool) -> list[Array]:
         if op_by_op and not self.source.reads_private:
-            return self.source.fallback(arrays, None)
+            return self._decline(arrays, OP_BY_OP)
         arrays = self.with_masks(arrays, draw)
-        return self._runner(self, arrays) if self._runner else self.run(arrays)[0]
+        inputs = copies(arrays) if self._checker else ()
+        outputs, graph = self.run(arrays)
+        if self._checker and graph:
+            self._checker.check(graph, inputs, results_of(graph, outputs, arrays))
+        return outputs
+
+    def _decline(self, arrays: Sequence[Array], reason: str) -> list[Array]:
+        if not self.source.fallback:
+            raise Declined(reason)
+        with deferring_to_paddle(reason, self._settings.strict):
+            return self.source.fallback(arrays)
 
     def with_masks(self, arrays: Sequence[Array], draw: DrawMask) -> Sequence[Array]:
         """Returns all the inputs of its graph. A call that is sure to be declined gets no masks."""
@@ -154,84 +117,87 @@ class Segment:
         return [*arrays, *(draw(*mask) for mask in known.get(actual, ()))]
 
     def run(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
-        """Returns the outputs, and the source of the variant that gave them, if it was kept."""
+        """Returns the outputs, and the graph of the variant that gave them, if it is kept."""
         if len(arrays) < len(self.source.inputs):
             raise ValueError("an input holds no data")
         for variant in list(self.variants):
-            with contextlib.suppress(self._backend.native.KernelUnavailable):
+            with contextlib.suppress(self.backend.native.KernelUnavailable):
                 if (outputs := variant.run(arrays)) is not None:
-                    return outputs, variant.source
+                    return outputs, variant.graph
         return self.run_new_variant(arrays)
 
     def run_new_variant(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
         actual = tuple(map(InputSpec.exactly, self.source.inputs, arrays))
         if self.faulty and not self.source.reads_private:
-            return self.source.fallback(arrays, FAULTY), None
+            return self._decline(arrays, FAULTY), None
         if (graph := self._translated(actual)) is None:
-            return self.source.fallback(arrays, self._refusals.get(actual, FAULTY)), None
-        skip: set[str | Origin] = set(self._skip)
+            return self._decline(arrays, self._declined.get(actual, FAULTY)), None
+        as_loops: set[Origin] = set()
         widened = list(map(InputSpec.widened_to, self.source.inputs, arrays))
         general = None
         if widened != list(self.source.inputs):
             general = self._translated(tuple(widened))
-        while variant := self._variant(general or graph, skip):
+        while variant := self._try_to_compile(general or graph, as_loops):
             try:
                 outputs = variant.run(arrays)
-            except self._backend.native.KernelUnavailable as error:
-                self._avoid(variant, error, skip)
+            except self.backend.native.KernelUnavailable as error:
+                self._avoid(variant, error, as_loops)
                 continue
             if outputs is not None:
                 self._add(variant)
-                return outputs, variant.source
+                return outputs, variant.graph
             if not general:
                 self._give_up(RuntimeError("a plan refused the sizes that it was made for"))
             general = None
         if self.source.reads_private:
             return evaluate(graph, arrays), None
-        return self.source.fallback(arrays, FAULTY), None
+        return self._decline(arrays, FAULTY), None
 
     def _translated(self, specs: tuple[InputSpec, ...]) -> Graph | None:
         """Returns None if the ops are refused, which is remembered, or if a translator fails."""
-        if specs in self._refusals:
+        if specs in self._declined:
             return None
         try:
             return self.source.build(specs)
         except ValueError as error:
-            if len(self._refusals) >= MAX_REFUSALS:
-                self._refusals.clear()
-            self._refusals[specs] = _with_cause(str(error), self.source.inputs, specs)
+            if len(self._declined) >= MAX_DECLINED:
+                self._declined.clear()
+            self._declined[specs] = _with_cause(str(error), self.source.inputs, specs)
         except Exception as error:
             self._give_up(error)
         return None
 
-    def _variant(self, graph: Graph, skip: Collection[str | Origin]) -> Compiled | None:
-        if self.faulty:
-            return None
+    def _compiled(self, graph: Graph, *as_loops: Origin) -> Variant:
+        variant = self.backend.compile(graph, *as_loops)
+        variant.executable.time_steps(self._settings.times_kernels)
+        return replace(variant, graph=graph) if self._checker else variant
+
+    def _try_to_compile(self, graph: Graph, as_loops: Collection[Origin]) -> Variant | None:
         try:
-            variant = self._backend.compile(graph, skip)
+            return None if self.faulty else self._compiled(graph, *as_loops)
         except Exception as error:
             self._give_up(error)
             return None
-        variant.executable.time_steps(self._timed)
-        return variant
 
-    def _avoid(self, variant: Compiled, error: Any, skip: set[str | Origin]) -> None:
+    def _avoid(self, variant: Variant, error: Any, as_loops: set[Origin]) -> None:
         step, reason = error.args
         kernel, origins = variant.kernels[step]
-        if skip.issuperset(origins):
+        if as_loops.issuperset(origins):
             return self._give_up(RuntimeError(f"{kernel}: {reason}"))
-        skip.update(origins)
-        return report_fault(f"{kernel} is unavailable", RuntimeError(reason), "loops replace it")
+        as_loops.update(origins)
+        what, strict = f"{kernel} is unavailable", self._settings.strict
+        return report_fault(what, RuntimeError(reason), "loops replace it", strict=strict)
 
     def _give_up(self, error: Exception) -> None:
-        report_fault("a program could not be compiled for new inputs", error, "Paddle takes over")
+        what = "a program could not be compiled for new inputs"
+        report_fault(what, error, "Paddle takes over", strict=self._settings.strict)
         self.faulty = True
 
-    def _add(self, variant: Compiled) -> None:
+    def _add(self, variant: Variant) -> None:
         with self._lock:
             self.draws = bool(variant.plan.draws)
             self.variants[:] = [variant, *self.variants[: MAX_VARIANTS - 1]]
-            if not self._runner:
+            if not self._checker:  # which has to see every call
                 self.dispatcher.set_executables([v.executable for v in self.variants])
 
 

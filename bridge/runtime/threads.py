@@ -5,6 +5,28 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+# Tells the workers of `paddle.distributed` that the count they inherit is Paddle's, not the user's.
+_COUNT_IS_PADDLES = "PADDLE_BRIDGE_OMP_NUM_THREADS_WAS_UNSET"
+
+_users_variable: str | None = None
+
+
+def note_users_variable(value: str | None) -> None:
+    """Keeps `OMP_NUM_THREADS` as it was before Paddle, whose import sets it to 1."""
+    global _users_variable
+    _users_variable = value
+    if value is None:
+        os.environ[_COUNT_IS_PADDLES] = "1"
+
+
+def users_thread_count() -> int | None:
+    """Returns the count that the user's own `OMP_NUM_THREADS` asks for, if any."""
+    is_worker = "PADDLE_TRAINER_ID" in os.environ
+    if is_worker and _COUNT_IS_PADDLES in os.environ and _users_variable == "1":
+        return None
+    outermost = (_users_variable or "").split(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else None
+
 
 def thread_count(requested: int | None) -> int:
     """This process's share of the allowed cores unless told otherwise, and never more than all."""

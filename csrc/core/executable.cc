@@ -58,7 +58,7 @@ std::unique_ptr<Instance> Executable::check_out(DimValues dims) {
   const auto lock = lock_shared_state();
   ++statistics_.sizes_bound;
   statistics_.arena_bytes = instance->arena_bytes();
-  statistics_.implementations = instance->implementations();
+  statistics_.kernels = instance->kernels();
   return instance;
 }
 

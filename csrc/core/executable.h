@@ -14,9 +14,9 @@ class Executable {
   struct Statistics {
     int64_t runs = 0;
     int64_t sizes_bound = 0;
-    size_t arena_bytes = 0;                    // for the latest sizes bound
-    std::vector<std::string> implementations;  // likewise, for each step
-    std::vector<double> seconds;               // for each step, over all timed runs
+    size_t arena_bytes = 0;           // for the latest sizes bound
+    std::vector<KernelName> kernels;  // likewise, for each step
+    std::vector<double> seconds;      // for each step, over all timed runs
   };
 
   struct TimedRun {

@@ -40,9 +40,13 @@ Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::m
   arena_bytes_ = placement.total_bytes;
 }
 
-std::vector<std::string> Instance::implementations() const {
-  std::vector<std::string> names;
-  for (const BoundStep& step : steps_) names.push_back(step.kernel->implementation());
+std::vector<KernelName> Instance::kernels() const {
+  std::vector<KernelName> names;
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const Kernel& kernel = *steps_[i].kernel;
+    const std::string own = kernel.name();
+    names.emplace_back(own.empty() ? plan_.steps[i].kernel : own, kernel.implementation());
+  }
   return names;
 }
 

@@ -23,7 +23,7 @@ class Instance {
   size_t arena_bytes() const { return arena_bytes_; }
   // An estimate of what it takes to keep, without the arena.
   size_t retained_bytes() const { return retained_bytes_; }
-  std::vector<std::string> implementations() const;
+  std::vector<KernelName> kernels() const;
 
   // Adds each step's duration to `seconds`, if given.
   void run(const std::vector<void*>& inputs, const std::vector<void*>& outputs, std::byte* arena,

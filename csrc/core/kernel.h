@@ -38,6 +38,9 @@ class KernelSpec {
     return step_.settings.count(name) ? setting<T>(name) : otherwise;
   }
 
+  // Says whether another kernel than the one that the step names may take it over.
+  bool may_delegate() const { return setting_or<int64_t>("may_delegate", 1); }
+
  private:
   const Plan& plan_;
   const Step& step_;
@@ -52,10 +55,13 @@ class Kernel {
   virtual size_t scratch_bytes() const { return 0; }
   // An estimate of the code and tables that it keeps for its sizes.
   virtual size_t retained_bytes() const { return 0; }
-  // The library's name for the code that it chose, if it has one.
+  // Returns the name of the code that runs, if a kernel's factory can hand a step over to it.
+  virtual std::string name() const { return {}; }
+  // Returns which of the kernel's or its library's implementations was chosen, if it has several.
   virtual std::string implementation() const { return {}; }
 };
 
+using KernelName = std::pair<std::string, std::string>;  // with its implementation
 using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelSpec&);
 
 void register_kernel(const std::string& name, KernelFactory factory);

@@ -79,6 +79,8 @@ class Layer : public Kernel {
     }
   }
 
+  std::string name() const override { return "layer"; }
+
   void run(void* const* operands, std::byte*) override {
     const int64_t work = product(out_.shape) * (1 + terms_ / 2);
     share_tasks(blocks_.parts * parts_.parts, work, [&](Tasks& tasks) {

@@ -10,6 +10,8 @@
 namespace bridge::tiles {
 namespace {
 
+constexpr char kName[] = "small_matmul";
+
 bool is_contiguous(const Layout& matrix, int axis) {
   return matrix.strides[axis] == 1 || matrix.shape[axis] == 1;
 }
@@ -97,6 +99,7 @@ class InBands : public Product {
 
   explicit InBands(const KernelSpec& spec) : Product(spec, kFloatsInPage, kColumns) {}
 
+  std::string name() const override { return kName; }
   std::string implementation() const override { return "bands"; }
   size_t scratch_bytes() const override { return threads_ * thread_floats() * sizeof(float); }
 
@@ -147,6 +150,7 @@ class InDots : public Product {
 
   explicit InDots(const KernelSpec& spec) : Product(spec, kColumns, kPanel) {}
 
+  std::string name() const override { return kName; }
   std::string implementation() const override { return "dots"; }
 
   void run(void* const* operands, std::byte*) override {
@@ -208,6 +212,7 @@ class InPanels : public Product {
 
   explicit InPanels(const KernelSpec& spec) : Product(spec, kColumns, kColumns) {}
 
+  std::string name() const override { return kName; }
   std::string implementation() const override { return "panels"; }
   size_t scratch_bytes() const override { return threads_ * thread_floats() * sizeof(float); }
 
@@ -249,6 +254,7 @@ class InStacks : public Kernel {
         out_(spec.operand("out"), spec.operand("out").shape),
         thread_floats_(b_.rows * round_up(b_.columns, kPanel)) {}
 
+  std::string name() const override { return kName; }
   std::string implementation() const override { return "stacks"; }
   size_t scratch_bytes() const override { return threads_ * thread_floats_ * sizeof(float); }
 

@@ -271,7 +271,8 @@ bool are_round_numbers(const Layout& weights) {
 
 std::unique_ptr<Kernel> make_winograd(const KernelSpec& spec) {
   const Layout weights = spec.operand("weight");
-  if (weights.constant && !spec.setting<int64_t>("mirrored") && are_round_numbers(weights)) {
+  if (spec.may_delegate() && weights.constant && !spec.setting<int64_t>("mirrored") &&
+      are_round_numbers(weights)) {
     return make_layer(spec);
   }
   const bool may_be_large = spec.setting<int64_t>("largest_side") >= 4;

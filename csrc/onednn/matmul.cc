@@ -59,7 +59,7 @@ struct Matmul : Primitive {
 
 // The sizes may be open until now.
 std::unique_ptr<Kernel> make_matmul(const KernelSpec& spec) {
-  auto own = tiles::own_product(spec);
+  auto own = spec.may_delegate() ? tiles::own_product(spec) : nullptr;
   return own ? std::move(own) : std::make_unique<Matmul>(spec);
 }
 

@@ -119,7 +119,7 @@ void bind_executor(py::module_& module) {
       .def_readonly("runs", &Statistics::runs)
       .def_readonly("sizes_bound", &Statistics::sizes_bound)
       .def_readonly("arena_bytes", &Statistics::arena_bytes)
-      .def_readonly("implementations", &Statistics::implementations)
+      .def_readonly("kernels", &Statistics::kernels)
       .def_readonly("seconds", &Statistics::seconds);
   using TimedRun = Executable::TimedRun;
   py::class_<TimedRun>(module, "TimedRun", kLocal)

@@ -25,7 +25,7 @@ from sweep_cases import CASES, Case
 
 import paddle_bridge
 import paddle_bridge.codegen.llvm.compiler  # or each child would load the compiler again
-import paddle_bridge.frontend.offload
+import paddle_bridge.frontend.programs.offload
 
 SHORTEST_MS, SLOWEST_RATIO = 1.0, 1.1
 TURNS, TURNS_IF_SLOWER = 3, 15

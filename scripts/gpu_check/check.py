@@ -14,10 +14,12 @@ from unittest import mock
 
 import numpy as np
 
-from paddle_bridge.backends.backend import Compiled
-from paddle_bridge.backends.gpu import GpuBackend, sources_of
+from paddle_bridge.backends.backend import Variant
+from paddle_bridge.backends.cuda.backend import GpuBackend, sources_of
+from paddle_bridge.flags import Settings
 from paddle_bridge.ir import serial
 from paddle_bridge.ir.evaluate import evaluate
+from paddle_bridge.passes.pipeline import optimize
 
 PRECISIONS = ("fp32", "tf32")
 TF32_TOLERANCE = 1e-2
@@ -55,7 +57,7 @@ class Packed:
             np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale)
 
 
-def compile_together(backend: GpuBackend, rows: list[Packed]) -> list[Compiled]:
+def compile_together(backend: GpuBackend, rows: list[Packed]) -> list[Variant]:
     with mock.patch.object(backend.jit, "load"):
         plans = [backend.compile(row.graph) for row in rows]
     backend.jit.load((text for each in plans for text in sources_of(each.plan)), THREADS)
@@ -65,11 +67,12 @@ def compile_together(backend: GpuBackend, rows: list[Packed]) -> list[Compiled]:
 def replay(folder: Path, precision: str) -> bool:
     """Each graph runs twice: step by step, and then as a CUDA graph."""
     rows, failures = list(map(Packed, sorted(folder.iterdir()))), 0
-    backend = GpuBackend(precision=precision)
+    backend = GpuBackend(Settings(precision=precision), THREADS)
     replays = backend.device.replays
     for row, compiled in zip(rows, compile_together(backend, rows), strict=True):
         try:
-            graph = backend.optimize(row.graph) if backend.bfloat16 else row.graph  # its roundings
+            options = backend.options  # in bfloat16, the expected results have its roundings
+            graph = optimize(row.graph, options) if options.bfloat16 else row.graph
             expected = row.results(functools.partial(evaluate, graph))
             first, second = row.results(compiled.run), row.results(compiled.run)
             for actual, again, wanted in zip(first, second, expected, strict=True):
@@ -96,7 +99,7 @@ def milliseconds(step: Callable[[], object], repeats: int) -> float:
 
 
 def time_step(path: Path, precision: str, rehearsing: bool) -> bool:
-    row, backend = Packed(path), GpuBackend(precision=precision, threads=THREADS)
+    row, backend = Packed(path), GpuBackend(Settings(precision=precision), THREADS)
     compiled, repeats = backend.compile(row.graph), 1 if rehearsing else 8
     copying = milliseconds(lambda: compiled.run(row.arrays), repeats)
     with backend.keeping(row.arrays):

@@ -9,14 +9,15 @@ import pytest
 from click.testing import CliRunner
 
 from paddle_bridge import cli, ir
-from paddle_bridge.backends.backend import OPTIONAL_PASSES
-from paddle_bridge.backends.cpu import CpuBackend
 from paddle_bridge.diagnostics.case import Case
 from paddle_bridge.errors import BridgeWarning
-from paddle_bridge.frontend.sample import Sample
+from paddle_bridge.frontend.tools.sample import Sample
 from paddle_bridge.ops.registry import TRANSLATORS
+from paddle_bridge.passes import pipeline
 from paddle_bridge.passes.rewrite import rewrite
 from support.programs import Program, bridged
+
+pytestmark = pytest.mark.usefixtures("empty_report")
 
 X = np.random.default_rng(0).standard_normal((16, 32), "float32")
 
@@ -52,13 +53,21 @@ def tanh_as_exp(graph):
     return rewrite(graph, visit)
 
 
+def replacing_pass(name, function):
+    wrong = pipeline.Pass(name, lambda graph, options: function(graph))
+    passes = [wrong if each.name == name else each for each in pipeline.PIPELINE]
+    return mock.patch.object(pipeline, "PIPELINE", passes)
+
+
 def wrong_pass(name="epilogues"):
-    return mock.patch.dict(OPTIONAL_PASSES, {name: tanh_as_exp})
+    return replacing_pass(name, tanh_as_exp)
 
 
 def wrong_kernel():
-    optimize = CpuBackend.optimize
-    return mock.patch.object(CpuBackend, "optimize", lambda *args: tanh_as_exp(optimize(*args)))
+    def optimize(*args):
+        return tanh_as_exp(pipeline.optimize(*args))
+
+    return mock.patch("paddle_bridge.backends.backend.optimize", optimize)
 
 
 def replay(path):
@@ -111,7 +120,7 @@ def test_a_fault_that_needs_two_ops(tmp_path):
 
         return rewrite(graph, visit)
 
-    fault = mock.patch.dict(OPTIONAL_PASSES, hand_written_loss=drop_tanh_after_relu)
+    fault = replacing_pass("hand_written_loss", drop_tanh_after_relu)
     named = r"check: relu#\d+, tanh#\d+ went wrong.*pass hand_written_loss"
     with fault, bridged(check=True), pytest.raises(Exception, match=named):
         Program(network, {"x": X}, dynamic=True).start().run()

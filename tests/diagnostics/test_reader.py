@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from paddle_bridge import cli
 from paddle_bridge.diagnostics.case import Case, defined_results
-from paddle_bridge.ir import Sliding, fused, serial
+from paddle_bridge.ir import WindowGeometry, fused, serial
 from support.graphs import trace, type_of
 from support.random_graphs import random_graph
 
@@ -37,8 +37,8 @@ def mutated(document, rng):
 
 def convolution_case():
     arrays = [np.ones((1, 2, 5, 5), "float32"), np.ones((3, 2, 3, 3), "float32")]
-    sliding = Sliding((1, 1), (1, 1), (0, 0), (1, 1))
-    graph = trace(lambda x, w: fused.conv(x, w, sliding=sliding, groups=1), *map(type_of, arrays))
+    geometry = WindowGeometry((1, 1), (1, 1), (0, 0), (1, 1))
+    graph = trace(lambda x, w: fused.conv(x, w, geometry=geometry, groups=1), *map(type_of, arrays))
     return Case(graph, arrays, defined_results(graph, arrays))
 
 

@@ -12,9 +12,13 @@ import paddle
 import pytest
 
 import paddle_bridge
+from paddle_bridge import flags
 from paddle_bridge.diagnostics import page, report
+from paddle_bridge.diagnostics.delivery import deliver
 from paddle_bridge.errors import BridgeWarning
 from support.programs import Program, bridged
+
+pytestmark = pytest.mark.usefixtures("empty_report")
 
 X = np.ones((64, 128), "float32")
 
@@ -29,11 +33,11 @@ def test_the_profile_ties_each_kernel_to_its_ops(tmp_path):
     with bridged(profile=tmp_path / "trace.json", deny="tanh") as activity:
         for _ in range(3):
             session.run()
-        report.deliver()
+        deliver(flags.current())
     events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]
     kernels = sorted((e for e in events if e["cat"] == "kernel"), key=lambda e: e["ts"])
     assert [e["args"]["kernel"] for e in kernels] == activity.kernels * 3
-    assert re.match(r"onednn.matmul matmul#\d+ add#\d+", kernels[0]["name"])
+    assert re.match(r"small_matmul matmul#\d+ add#\d+", kernels[0]["name"])
     assert started < kernels[0]["ts"] / 1e6 < kernels[-1]["ts"] / 1e6 < time.monotonic()
     assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in itertools.pairwise(kernels))
     assert len(events) - len(kernels) == 2 * 3
@@ -77,7 +81,7 @@ def test_the_three_convolutions_of_training_count_alike(tmp_path):
 def test_a_path_that_cannot_be_written_is_a_warning(tmp_path):
     paddle_bridge.enable(profile=tmp_path / "absent" / "trace.json")
     with pytest.warns(BridgeWarning, match="profile could not be written.*absent"):
-        report.deliver()
+        deliver(flags.current())
 
 
 @pytest.fixture
@@ -107,7 +111,7 @@ def thousand_ops(x):
 def test_a_browser_shows_a_thousand_ops_with_names_as_text(browse, tmp_path):
     with bridged(strict=False, report=tmp_path / "r.html", deny="tanh") as activity:
         Program(thousand_ops, {"x": X}).start().run()
-        report.deliver()
+        deliver(flags.current())
     assert "GFLOP/s" in (written := (tmp_path / "r.html").read_text("utf-8"))
     assert not re.search(r"src=|https?:|@import", written)
 

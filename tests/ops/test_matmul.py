@@ -33,7 +33,7 @@ def summed(label, x, y):
 
 
 CASES = [
-    Case("matmul", paddle.matmul, normal(5, 7), normal(7, 3), kernel="onednn.matmul"),
+    Case("matmul", paddle.matmul, normal(5, 7), normal(7, 3), kernel="small_matmul"),
     Case(
         "matmul transposed",
         lambda x, y: paddle.matmul(x, y, True, True),
@@ -91,7 +91,7 @@ CASES = [
     exact("of two vectors, y alone", normal(4).without_grad(), normal(4)),
     exact("with no rows", normal(0, 4), normal(4, 3)),
     exact("with nothing to sum", normal(2, 0), normal(0, 3)),
-    Case("bmm", paddle.bmm, normal(2, 5, 7), normal(2, 7, 3), kernel="onednn.matmul"),
+    Case("bmm", paddle.bmm, normal(2, 5, 7), normal(2, 7, 3), kernel="small_matmul"),
     Case("mv", open_sizes(paddle.mv, channels=7), normal(5, 7), normal(7)),
     Case("dot", paddle.dot, normal(7), normal(7)),
     Case("dot of rows", paddle.dot, normal(3, 7), normal(3, 7)),
@@ -167,4 +167,4 @@ def test_an_unwanted_gradient_is_not_computed(wanted):
     session = case.program().start()
     with bridged() as activity:
         session.run()
-    assert activity.kernels.count("onednn.matmul") == 1 + len(wanted)
+    assert activity.kernels.count("small_matmul") == 1 + len(wanted)

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from paddle_bridge.frontend.eager import native
+from paddle_bridge.frontend.eager import host
 
 from .programs import bridged
 
@@ -86,11 +86,11 @@ def _assert_same(ours, theirs, label):
 @contextlib.contextmanager
 def ignoring_costs():
     """Has even the smallest work recorded and compiled."""
-    native.extension().ignore_costs(True)
+    host.extension().ignore_costs(True)
     try:
         yield
     finally:
-        native.extension().ignore_costs(False)
+        host.extension().ignore_costs(False)
 
 
 def assert_same_when_compiled(scenario, **options):

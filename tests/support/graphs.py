@@ -6,11 +6,12 @@ import mmap
 import numpy as np
 
 from paddle_bridge import ir
-from paddle_bridge.backends.backend import OPTIONAL_PASSES
-from paddle_bridge.backends.cpu import CpuBackend
+from paddle_bridge.backends.cpu.backend import CpuBackend
+from paddle_bridge.flags import Settings
 from paddle_bridge.ir import serial
 from paddle_bridge.ir.evaluate import evaluate
 from paddle_bridge.ir.weights import Weight
+from paddle_bridge.passes.pipeline import OPTIONAL_PASSES, optimize
 from paddle_bridge.runtime.threads import thread_count
 
 TOLERANCE = 2e-5
@@ -31,17 +32,17 @@ def assert_close(actual, expected, tolerance=TOLERANCE, what=""):
 
 def trace(function, *types, updates=None):
     """The graph of `function`. `updates` maps an input's position to that of its new value."""
-    with ir.tracing() as traced:
+    with ir.building() as built:
         inputs = tuple(ir.placeholder(f"x{i}", *type_) for i, type_ in enumerate(types))
         results = function(*inputs)
     results = tuple(results) if isinstance(results, tuple | list) else (results,)
     updates = updates or {}
     return ir.Graph(
-        inputs=(*inputs, *traced.masks),
+        inputs=(*inputs, *built.masks),
         outputs=tuple(r for i, r in enumerate(results) if i not in updates.values()),
         updates={position: results[i] for position, i in updates.items()},
-        checks=tuple(traced.checks),
-        guards=tuple(traced.guards),
+        checks=tuple(built.checks),
+        guards=tuple(built.guards),
     )
 
 
@@ -55,7 +56,7 @@ def type_of(array):
 
 
 def compile_graph(graph, skip=(), target=None):
-    return CpuBackend(thread_count(None), target).compile(graph, skip)
+    return CpuBackend(Settings(), thread_count(None), target).compile(graph, *skip)
 
 
 def kernels_of(compiled):
@@ -95,7 +96,7 @@ def check_in_bfloat16(backend, rows):
     """Against the same roundings in NumPy. Returns how many of the rows have any."""
     count = 0
     for row in rows:
-        rounding = backend.optimize(row.graph)
+        rounding = optimize(row.graph, backend.options)
         if any(value.dtype is ir.bfloat16.BITS for value in rounding.uses):
             compiled = backend.compile(row.graph)
             rounds_result = "cudnn.attention" in kernels_of(compiled)

@@ -11,7 +11,7 @@ import paddle
 import pytest
 
 import paddle_bridge
-from paddle_bridge.frontend.eager.native import suspended
+from paddle_bridge.frontend.eager.host import suspended
 
 from .dygraph import ignoring_costs, refusals
 from .graphs import TOLERANCE, assert_close, check_graph

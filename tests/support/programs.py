@@ -13,8 +13,7 @@ import pytest
 import paddle_bridge
 from paddle_bridge.backends.backend import Backend
 from paddle_bridge.diagnostics import report
-from paddle_bridge.diagnostics.recording import RecordingRecord
-from paddle_bridge.diagnostics.report import PROGRAMS
+from paddle_bridge.diagnostics.entries import PROGRAMS, DygraphEntry
 from paddle_bridge.runtime.segment import Segment
 
 
@@ -84,7 +83,7 @@ def _recording():
         "recompilations": [],
     }
     for record in PROGRAMS:
-        if isinstance(record, RecordingRecord):
+        if isinstance(record, DygraphEntry):
             return replace(record, segments=[]).as_dict(), record.segments
     return counts, []
 
@@ -100,7 +99,7 @@ class Activity:
     @property
     def programs(self):
         records = PROGRAMS[self._first_program :]
-        return [record.as_dict() for record in records if not isinstance(record, RecordingRecord)]
+        return [record.as_dict() for record in records if not isinstance(record, DygraphEntry)]
 
     @property
     def traces(self):
@@ -160,7 +159,7 @@ def recorded_calls():
 
     def compile_and_spy(segment, graph):
         compile_first(segment, graph)
-        [variant], backend = segment.variants, segment._backend
+        [variant], backend = segment.variants, segment.backend
         build, inputs, *_ = segment.source
 
         def spy(arrays, draw, op_by_op):

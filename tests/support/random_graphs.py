@@ -124,11 +124,11 @@ def _matmul(rng, x, pool):
 
 def _window(rng, x, pool):
     size, stride, dilation = rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 2)
-    sliding = ir.Sliding((stride,), (dilation,), (rng.randint(0, 4),), (8,))
-    unfolded = windows.unfold(x, (size,), sliding)
+    geometry = ir.WindowGeometry((stride,), (dilation,), (rng.randint(0, 4),), (8,))
+    unfolded = windows.unfold(x, (size,), geometry)
     if x.dtype is DType.bool or rng.random() < 0.5:
         return _total(unfolded, -1)
-    return windows.fold(unfolded, x.shape[-1:], sliding)
+    return windows.fold(unfolded, x.shape[-1:], geometry)
 
 
 MOVES = [
@@ -174,7 +174,7 @@ def small_graph(seed, dtype):
     """
     rng = random.Random(f"{seed} {dtype}")
     shape = tuple(rng.choices(SMALL_SIZES, k=rng.randint(1, 3)))
-    with ir.tracing():
+    with ir.building():
         pool = [ir.placeholder(name, dtype, shape) for name in "xy"]
         for _ in range(rng.randint(3, 7)):
             value = rng.choice(MASKED_MOVES)(rng, rng.choice(pool[:1] + pool[-2:]), pool)

@@ -12,8 +12,8 @@ import pytest
 
 import paddle_bridge
 from paddle_bridge import ir
-from paddle_bridge.ir import Sliding, fused
-from paddle_bridge.ir.fused.layers import attention
+from paddle_bridge.ir import WindowGeometry, fused
+from paddle_bridge.ir.fused.inference import attention
 from paddle_bridge.ir.opaque import OpaqueOp
 from paddle_bridge.runtime.segment import Segment
 
@@ -78,13 +78,13 @@ def of_training_step(workload, shape):
             raise ValueError("recorded")
 
         segment.draws = bool(graph.draws)
-        segment.dispatcher = segment._backend.native.Dispatcher(record)
+        segment.dispatcher = segment.backend.native.Dispatcher(record)
 
     session = Program(build, {"x": x, "y": y}).start()
     with (
         mock.patch.object(Segment, "compile", only_record),
         mock.patch.multiple(
-            "paddle_bridge.frontend.compiler", PROGRAMS=[], SegmentRecord=mock.Mock()
+            "paddle_bridge.runtime.compiler", PROGRAMS=[], SegmentEntry=mock.Mock()
         ),
         paddle_bridge.enable(strict=True),
         pytest.raises(ValueError, match="recorded"),
@@ -97,8 +97,8 @@ def of_training_step(workload, shape):
 def of_gpu_paths():
     """What the op tests are too small to reach: each schedule of threads, and each cuDNN graph."""
     rng = np.random.default_rng(0)
-    window = {"window": (3, 3), "sliding": Sliding((2, 2), (1, 1), (1, 1), (1, 1))}
-    plain = {"sliding": Sliding((1, 1), (1, 1), (1, 1), (1, 1)), "groups": 1}
+    window = {"window": (3, 3), "geometry": WindowGeometry((2, 2), (1, 1), (1, 1), (1, 1))}
+    plain = {"geometry": WindowGeometry((1, 1), (1, 1), (1, 1), (1, 1)), "groups": 1}
 
     def row(label, function, *inputs, updates=None):
         arrays = [rng.standard_normal(x, "float32") if isinstance(x, tuple) else x for x in inputs]

@@ -8,12 +8,13 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ...ir import Dim, dims
-from ...ir.dims import Atom, Call, Symbol
-from .. import expr
-from ..assignment import extent
-from ..expr import Expr
-from ..memory import Buffer
+from paddle_bridge.codegen import expr
+from paddle_bridge.codegen.assignment import extent
+from paddle_bridge.codegen.expr import Expr
+from paddle_bridge.codegen.memory import Buffer
+from paddle_bridge.ir import Dim, dims
+from paddle_bridge.ir.dims import Atom, Call, Symbol
+
 from . import scalars
 
 SYMBOL_NAME = "KERNEL"

@@ -7,12 +7,13 @@ of a reduction: adjacent ones if it runs along rows, and ones a row of the block
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ir import Dim, dims
-from ...ir.dims import Symbol
-from ...ir.primitives import identity_of
-from ..assignment import extent
-from ..kernel import LoopKernel, Sweep
-from ..memory import Buffer
+from paddle_bridge.codegen.assignment import extent
+from paddle_bridge.codegen.kernel import LoopKernel, Sweep
+from paddle_bridge.codegen.memory import Buffer
+from paddle_bridge.ir import Dim, dims
+from paddle_bridge.ir.dims import Symbol
+from paddle_bridge.ir.primitives import identity_of
+
 from . import scalars
 from .function import Function
 

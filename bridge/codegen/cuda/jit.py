@@ -9,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import disk_cache
+from paddle_bridge import disk_cache
+
 from .function import SYMBOL_NAME
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")

@@ -3,7 +3,7 @@
 import math
 import struct
 
-from ...ir import DType
+from paddle_bridge.ir import DType
 
 _OPERATORS = {
     "add": "+",

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...ir import Dim, DType, dims
-from ...ir.dims import Atom, Call, Symbol
-from ...ir.primitives import identity_of
-from .. import expr
-from ..expr import Expr
-from ..kernel import Store
-from ..memory import Buffer
+from paddle_bridge.codegen import expr
+from paddle_bridge.codegen.expr import Expr
+from paddle_bridge.codegen.kernel import Store
+from paddle_bridge.codegen.memory import Buffer
+from paddle_bridge.ir import Dim, DType, dims
+from paddle_bridge.ir.dims import Atom, Call, Symbol
+from paddle_bridge.ir.primitives import identity_of
+
 from .instructions import Instructions, Kind, Typed, literal
 from .math import FLOAT32_FUNCTIONS
 

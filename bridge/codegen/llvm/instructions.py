@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ir import DType
+from paddle_bridge.ir import DType
 
 _SCALARS = {DType.bool: "i1", DType.float32: "float", DType.float64: "double"}
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import llvmlite
 
-from ... import native
-from .. import disk_cache
+from paddle_bridge import disk_cache, native
+
 from .function import SYMBOL_NAME
 
 _lock = threading.Lock()

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ...ir import DType
-from ..expr import Expr, apply, cast, constant, select
+from paddle_bridge.codegen.expr import Expr, apply, cast, constant, select
+from paddle_bridge.ir import DType
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH

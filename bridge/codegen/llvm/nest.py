@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from ...ir import Dim, dims
-from ...ir.dims import Symbol
-from ...ir.primitives import identity_of
-from .. import expr
-from ..assignment import extent
-from ..kernel import LoopKernel, Store, Sweep
-from ..memory import Buffer
-from ..storage import SLOW_OP_COST, SLOW_OPS
+from paddle_bridge.codegen import expr
+from paddle_bridge.codegen.assignment import extent
+from paddle_bridge.codegen.kernel import LoopKernel, Store, Sweep
+from paddle_bridge.codegen.memory import Buffer
+from paddle_bridge.codegen.storage import SLOW_OP_COST, SLOW_OPS
+from paddle_bridge.ir import Dim, dims
+from paddle_bridge.ir.dims import Symbol
+from paddle_bridge.ir.primitives import identity_of
+
 from .function import END_TASK, FIRST_TASK, Accumulator, Function
 
 ENOUGH_TASKS = 256

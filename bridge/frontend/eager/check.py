@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ... import ir
-from ...diagnostics.case import Case
-from ...diagnostics.check import verify
-from ...ir import DType, Graph
-from ...ir.evaluate import Array
-from ...runtime.segment import Segment
-from ..records import OpRecord, Role
+from paddle_bridge import ir
+from paddle_bridge.diagnostics.case import Case
+from paddle_bridge.diagnostics.check import Checker
+from paddle_bridge.ir import DType, Graph
+from paddle_bridge.ir.evaluate import Array
+from paddle_bridge.partition.records import OpRecord, Role
+from paddle_bridge.runtime.segment import Segment
+
 from .numbers import Numbers
 from .trace import Call, Trace, View
 from .translate import apply
@@ -24,7 +25,9 @@ _UNSPECIFIED = ("saved_mean", "saved_variance")  # outside training, Paddle leav
 def compare(segment: Segment, comparison: Any) -> None:
     inputs, expected, _ = comparison.replay(False)
     if expected is not None:  # otherwise the user gets Paddle's error
-        verify(segment, inputs, _Replay(comparison, expected))
+        Checker(segment.backend, _Replay(comparison, expected)).run_and_check(
+            segment.variants[0], inputs
+        )
 
 
 class _Replay:
@@ -62,8 +65,8 @@ def _alone(
     ]
     counts = zip(call.kernel.results, call.counts[len(call.kernel.operands) :], strict=True)
     names = [name for name, count in counts for _ in range(count)]
-    with ir.tracing() as traced:
-        traced.keeps_mistakes = True
+    with ir.building() as built:
+        built.is_bug_compatible = True
         made = apply(call, record, values, numbers)
         expected = [
             (value.reshape(array.shape), np.array(array, order="C"))
@@ -71,5 +74,5 @@ def _alone(
             if value and array is not None and name not in _UNSPECIFIED
         ]
     outputs = tuple(value for value, _ in expected)
-    graph = Graph(tuple(filter(None, values)), outputs, checks=tuple(traced.checks))
+    graph = Graph(tuple(filter(None, values)), outputs, checks=tuple(built.checks))
     return Case(graph, [a for a in arrays if a is not None], [array for _, array in expected])

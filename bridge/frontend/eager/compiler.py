@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ... import flags
-from ...diagnostics.recording import RecordingRecord
-from ...diagnostics.report import SegmentRecord
-from ...errors import BridgeError
-from ...runtime.segment import Segment
-from ..compiler import Compiler, compiling, source_of
-from ..offload import DENIED
+from paddle_bridge.diagnostics.entries import DygraphEntry, SegmentEntry
+from paddle_bridge.errors import BridgeError
+from paddle_bridge.flags import Settings
+from paddle_bridge.frontend.interop.compiling import compiling
+from paddle_bridge.partition.partitioner import DENIED
+from paddle_bridge.runtime.compiler import Compiler
+from paddle_bridge.runtime.segment import Segment
+from paddle_bridge.runtime.source import Source
+
 from .check import compare
 from .trace import Trace
 from .translate import Translated, translate
@@ -41,22 +43,22 @@ class _Structure:
 
 
 class TraceCompiler:
-    def __init__(self, recorder: Any, record: RecordingRecord) -> None:
-        self._recorder, self._record = recorder, record
+    def __init__(self, recorder: Any, entry: DygraphEntry) -> None:
+        self._recorder, self._entry = recorder, entry
         self._structures: dict[int, _Structure] = {}
         self._ids = itertools.count()
         self._evicted: _Structure | None = None  # another thread may still be running it
 
-    def compile(self, request: Any) -> None:
+    def compile(self, request: Any, settings: Settings) -> None:
         started, is_answered = time.perf_counter(), False
         try:
-            with compiling("a trace"):
-                is_answered = self._answer(request, self._structure(request.structure))
+            with compiling("a trace", settings):
+                is_answered = self._answer(request, self._structure(request.structure), settings)
         except Exception:
             request.close()
             raise
         finally:
-            self._record.compile_seconds += time.perf_counter() - started
+            self._entry.compile_seconds += time.perf_counter() - started
         if not is_answered:
             request.close()
 
@@ -71,18 +73,19 @@ class TraceCompiler:
             self._evicted = self._structures.pop(oldest, None)
         return self._structures.setdefault(key, _Structure())
 
-    def _answer(self, request: Any, structure: _Structure) -> bool:
+    def _answer(self, request: Any, structure: _Structure, settings: Settings) -> bool:
         """Returns False if traces of this structure are to stay with Paddle."""
         if len(structure.segments) >= MAX_VARIANTS:
             return False
-        settings = flags.current()
         compiler = Compiler("dygraph", replace(settings, deny=settings.deny | CORRECTING_PASSES))
         trace = Trace.described_by(*request.describe())
         missed: list[Sample] = request.samples
         structure.samples = [*structure.samples[: MAX_SAMPLES - len(missed)], *missed]
 
         def translated(samples: Sequence[Sample]) -> Translated:
-            return translate(trace, samples, compiler.settings, compiler.backend.library)
+            return translate(
+                trace, samples, compiler.settings, compiler.backend.options.device_library
+            )
 
         result = translated(structure.samples)
         if _domain(result) in structure.domains:  # its guards exclude the new sizes
@@ -98,13 +101,13 @@ class TraceCompiler:
         if _domain(result) in structure.domains:
             return False
 
-        segment = compiler.segment(source_of(result.graph), result.graph)
-        self._record.threads = compiler.record.threads
-        self._record.segments.append(
-            SegmentRecord([call.kernel.op for call in trace.calls], segment)
+        segment = compiler.segment(Source.of(result.graph), result.graph)
+        self._entry.threads = compiler.threads
+        self._entry.segments.append(
+            SegmentEntry([call.kernel.op for call in trace.calls], segment, segment.variants)
         )
         if structure.segments:
-            self._record.recompilations[_cause(structure.varying, result), request.line] += 1
+            self._entry.recompilations[_cause(structure.varying, result), request.line] += 1
         structure.segments[number := next(self._ids)] = segment
         structure.domains.append(_domain(result))
         structure.varying = result.varying
@@ -115,7 +118,7 @@ class TraceCompiler:
         """From now on such calls run at once, and the traces around them are compiled instead."""
         for position, reason in result.declined.items():
             self._recorder.decline(trace.calls[position].kind)
-            self._record.refusals[trace.calls[position].name] = reason
+            self._entry.declined[trace.calls[position].name] = reason
         for position, reason in result.declined.items():
             if is_strict and reason != DENIED and not reason.startswith("Paddle's own result"):
                 raise BridgeError(f"{trace.calls[position].name} cannot be offloaded: {reason}")

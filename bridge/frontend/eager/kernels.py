@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ...ops import registry
-from ...ops.registry import Translator
+from paddle_bridge.ops import registry
+from paddle_bridge.ops.registry import Translator
 
 # Returns an op's kernel, and the names of that kernel's parameters and results.
 SchemaOf: TypeAlias = Callable[[str], tuple[str, list[str], list[str]] | None]

@@ -10,9 +10,9 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ... import ir
-from ...ir import Dim, DType, Shape, Value, dims
-from ...ir.dims import Symbol
+from paddle_bridge import ir
+from paddle_bridge.ir import Dim, DType, Shape, Value, dims
+from paddle_bridge.ir.dims import Symbol
 
 Column = tuple[int, ...]  # one number, in each sighting
 

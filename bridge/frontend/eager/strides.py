@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ... import ir
-from ...ir import Dim, DType, Shape, Value, dims
+from paddle_bridge import ir
+from paddle_bridge.ir import Dim, DType, Shape, Value, dims
+
 from .numbers import Numbers
 from .trace import View
 

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ...ir import DType
+from paddle_bridge.ir import DType
+
 from .kernels import RECORDABLE, Kernel
 
 SHAPE_ONLY = -1  # in place of a buffer

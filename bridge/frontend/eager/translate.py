@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ... import flags, ir
-from ...backends.library import Library
-from ...errors import report_fault
-from ...ir import DType, Graph, Value, trace
-from ...ops.registry import Unsupported
-from ...runtime.segment import InputSpec
-from ..offload import DENIED, is_denied, require_kernels
-from ..records import PADDLE_TYPES, Cluster, OpRecord, Role, Variable
-from ..translate import Declined, Translation
+from paddle_bridge import flags, ir
+from paddle_bridge.errors import Declined, report_fault
+from paddle_bridge.ir import DType, Graph, Value, builder
+from paddle_bridge.ir.origins import originating_from
+from paddle_bridge.lowering.library import Library
+from paddle_bridge.partition.partitioner import DENIED, is_denied, require_kernels
+from paddle_bridge.partition.records import PADDLE_TYPES, OpRecord, Role, Variable
+from paddle_bridge.partition.translate import Translation
+from paddle_bridge.runtime.source import InputSpec
+
 from .kernels import Varies
 from .numbers import Numbers, Pattern
 from .strides import layout_of
@@ -35,15 +36,14 @@ def translate(
 ) -> Translated:
     numbers = Numbers(samples)
     declined: dict[int, str] = {}
-    records: list[OpRecord] = []
     varying: list[str] = []
-    with ir.tracing() as traced:
-        traced.keeps_mistakes = True
+    with ir.building() as built:
+        built.is_bug_compatible = True
         memory = _Memory(recorded.buffers, numbers)
         for position, call in enumerate(recorded.calls):
-            records.append(record := OpRecord(call.kernel.op, position, Role.COMPUTE))
-            record.obstacle = DENIED if is_denied(record.name, settings) else None
-            if reason := _try(call, record, memory, numbers):
+            record = OpRecord(call.kernel.op, position, Role.COMPUTE)
+            record.unsupported_reason = DENIED if is_denied(record.name, settings) else None
+            if reason := _try(call, record, memory, numbers, settings.strict):
                 declined[position] = reason
                 memory.pretend(call.views[call.operand_count :])
             varying += [call.name] * (numbers.parameter_count - len(varying))
@@ -53,35 +53,38 @@ def translate(
         inputs=(*inputs, *parameters),
         outputs=tuple(outputs),
         updates=updates,
-        checks=tuple(traced.checks),
-        guards=tuple(traced.guards),
+        checks=tuple(built.checks),
+        guards=tuple(built.guards),
         contents={len(inputs): contents} if contents else {},
     )
     for node in graph.nodes:
         if node.attrs.get("name") == _NO_DATA:
             declined[node.origins[0].position] = "Paddle has not kept an operand that it needs"
     try:
-        require_kernels(graph, Cluster(records), library)
+        require_kernels(graph, library)
     except Declined as error:
-        declined[error.record.position] = error.reason
+        assert error.origin
+        declined[error.origin[1]] = error.reason
     return Translated(graph, numbers.pattern(), declined, varying)
 
 
-def _try(call: Call, record: OpRecord, memory: _Memory, numbers: Numbers) -> str | None:
+def _try(
+    call: Call, record: OpRecord, memory: _Memory, numbers: Numbers, strict: bool
+) -> str | None:
     """Returns why the call cannot be translated, if so."""
     operands, results = call.views[: call.operand_count], call.views[call.operand_count :]
     try:
-        with trace.originating_from((record.origin,)):
+        with originating_from((record.origin,)):
             values = [view and memory.read(view) for view in (*operands, *call.extras)]
             for view, value in zip(results, apply(call, record, values, numbers), strict=True):
                 if view and value:
                     memory.write(view, value)
     except Declined as error:
         return error.reason
-    except (Unsupported, ir.InvalidGraph) as error:
+    except ir.InvalidGraph as error:
         return str(error)
     except Exception as error:
-        report_fault(f"translating {call.name} failed", error, "Paddle runs that op")
+        report_fault(f"translating {call.name} failed", error, "Paddle runs that op", strict=strict)
         return f"its translator failed: {error!r}"
     return None
 
@@ -118,7 +121,7 @@ def apply(
         elif kernel.translator.has(name):
             attrs[name] = _generalised(attribute, varies, numbers)
 
-    drawn = trace.current_trace().drawn
+    drawn = builder.current_builder().drawn
     if kernel.translator.is_operand("rows"):
         inputs |= dict(zip(("rows", "firsts"), map(variable, filter(None, extras)), strict=True))
     else:
@@ -229,7 +232,7 @@ class _Memory:
             shape = self._numbers.shape(buffer.start, buffer.rank)
             if buffer.is_channels_last:
                 shape = tuple(shape[axis] for axis in _TO_CHANNELS_LAST)
-            with trace.originating_from(()):
+            with originating_from(()):
                 stored = self._inputs[number] = ir.placeholder(f"x{number}", buffer.dtype, shape)
             is_permuted = buffer.is_channels_last
             self._values[number] = stored.transpose(_FROM_CHANNELS_LAST) if is_permuted else stored

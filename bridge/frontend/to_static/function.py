@@ -9,94 +9,97 @@ from typing import Any
 
 import paddle
 
-from ... import ir
-from ...backends.halves import Halves, split
-from ...ir import DType, Graph
-from ...runtime.segment import FAULTY, CallDeclined, InputSpec, Segment, Source
-from .. import engine_op
-from ..compiler import Compiler, source_of
-from ..engine_op import Gradients, Tensor
-from ..offload import require_kernels
-from . import tape
+from paddle_bridge import ir
+from paddle_bridge.errors import Declined
+from paddle_bridge.frontend.interop import engine_op
+from paddle_bridge.frontend.interop.engine_op import Gradients, Tensor
+from paddle_bridge.ir import DType, Graph
+from paddle_bridge.partition.partitioner import require_kernels
+from paddle_bridge.passes.split_joint import Split, split_joint
+from paddle_bridge.runtime.compiler import Compiler
+from paddle_bridge.runtime.segment import FAULTY, Segment
+from paddle_bridge.runtime.source import InputSpec, Source
+
+from . import backward_errors
 from .joint import Differentiated, Joint
 
 
-class _Variants:
-    """Sizes that break a plan's assumptions get a forward graph, and a backward one, of their own.
+class _Splits:
+    """Sizes that break a plan's guards get a forward graph, and a backward one, of their own.
 
-    A forward graph ends by giving an empty tensor whose shape is its number.
+    The last output of a forward graph is its position in `splits`, which selects the backward one.
     """
 
     def __init__(self, joint: Joint, compiler: Compiler) -> None:
         self._joint, self._compiler = joint, compiler
-        self.halves: list[Halves] = []
+        self.splits: list[Split] = []
         self._backward: dict[int, Segment] = {}
 
     def forward(self, specs: Sequence[InputSpec]) -> Graph:
-        joint, backend, skip = self._joint, self._compiler.backend, self._compiler.settings.deny
+        joint, options = self._joint, self._compiler.backend.options
         graph = joint.graph(specs)
-        require_kernels(graph, joint.cluster, backend.library)
-        if not joint.seeded:
+        require_kernels(graph, options.device_library)
+        if not joint.with_cotangent:
             return graph
-        halves = split(graph, joint.results, len(joint.seeded), joint.lasting, backend, skip)
-        label = ir.full((0, len(self.halves)), 0, DType.uint8)
-        self.halves.append(halves)
-        return replace(halves.forward, outputs=(*halves.forward.outputs, label))
+        cotangents = len(joint.with_cotangent)
+        split = split_joint(graph, joint.results, cotangents, joint.parameters, options)
+        position = ir.full((), len(self.splits), DType.int64)
+        self.splits.append(split)
+        return replace(split.forward, outputs=(*split.forward.outputs, position))
 
-    def backward(self, variant: int) -> Segment:
-        """All but the first are compiled by their first call, where a fault can be survived."""
-        if variant not in self._backward:
-            graph = self.halves[variant].backward
-            source = source_of(graph, reads_private=True)
-            self._backward[variant] = self._compiler.segment(
+    def backward(self, position: int) -> Segment:
+        """Returns a backward segment. Later ones compile when called, which survives a fault."""
+        if position not in self._backward:
+            graph = self.splits[position].backward
+            source = Source.of(graph, reads_private=True)
+            self._backward[position] = self._compiler.segment(
                 source, None if self._backward else graph
             )
-        return self._backward[variant]
+        return self._backward[position]
 
 
 class Function:
-    def __init__(self, source: Differentiated, entry_point: str) -> None:
-        """Raises Declined or Refusal unless the engine can run all of it."""
-        compiler = Compiler(entry_point)
-        self.joint = joint = Joint(source, compiler.settings)
-        self.variants = _Variants(joint, compiler)
-        graph = self.variants.forward(joint.specs)
-        self.forward = compiler.segment(Source(self.variants.forward, joint.specs), graph)
-        self.faulty = False  # a backward pass could not be compiled
-        backward = [(joint.backward_ops, self.variants.backward(0))] if joint.seeded else []
-        compiler.report((joint.forward_ops, self.forward), *backward)
+    def __init__(self, source: Differentiated, compiler: Compiler) -> None:
+        """Compiles the function. Raises Declined unless the engine can run all of it."""
+        self._joint = joint = Joint(source, compiler.settings)
+        self._splits = splits = _Splits(joint, compiler)
+        graph = splits.forward(joint.specs)
+        self._forward = compiler.segment(Source(splits.forward, joint.specs), graph)
+        self._is_faulty = False  # a backward pass could not be compiled
+        backward = [(joint.backward_ops, splits.backward(0))] if joint.with_cotangent else []
+        compiler.report([(joint.forward_ops, self._forward), *backward])
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Raises ValueError, having changed nothing, if the inputs are at fault."""
-        if self.faulty:
-            raise CallDeclined(FAULTY)
-        joint = self.joint
+        """Runs forward. Raises ValueError, having changed nothing, if the inputs are at fault."""
+        if self._is_faulty:
+            raise Declined(FAULTY)
+        joint = self._joint
         read = [inputs[i] for i in joint.read]
-        outputs = engine_op.run(self.forward, read, [inputs[i] for i in joint.state])
-        if not joint.seeded:
+        outputs = engine_op.run(self._forward, read, [inputs[i] for i in joint.state])
+        if not joint.with_cotangent:
             return outputs
-        variant = outputs[-1].shape[1]
-        results, saved = outputs[: joint.results], outputs[joint.results : -1]
-        borrowed = [read[i] for i in self.variants.halves[variant].borrowed]
-        seeded = [results[i] for i in joint.seeded]
-        types = [(result.shape, result.dtype) for result in seeded]
-        backward = functools.partial(self._backward, variant, types, borrowed + saved)
-        taped = engine_op.on_tape([inputs[i] for i in joint.differentiated], seeded, backward)
-        for i, result in zip(joint.seeded, taped, strict=True):
+        position = outputs.pop().item()
+        results, saved = outputs[: joint.results], outputs[joint.results :]
+        saved_inputs = [read[i] for i in self._splits.splits[position].saved_inputs]
+        ends = [results[i] for i in joint.with_cotangent]
+        types = [(result.shape, result.dtype) for result in ends]
+        backward = functools.partial(self._backward, position, types, saved_inputs + saved)
+        taped = engine_op.on_tape([inputs[i] for i in joint.differentiated], ends, backward)
+        for i, result in zip(joint.with_cotangent, taped, strict=True):
             results[i] = result
         return results
 
     def _backward(
-        self, variant: int, types: list[tuple[Any, Any]], saved: list[Tensor], seeds: Gradients
+        self, position: int, types: list[tuple[Any, Any]], saved: list[Tensor], given: Gradients
     ) -> Gradients:
-        """As in Paddle's programs, a result that the loss does not use has a gradient of zeros."""
         try:
-            pairs = zip(seeds, types, strict=True)
-            seeds = [paddle.zeros(*type_) if seed is None else seed for seed, type_ in pairs]
-            segment = self.variants.backward(variant)
-            gradients = engine_op.run(segment, seeds + saved)
+            # As in Paddle's programs, a result that the loss does not use has a cotangent of zeros.
+            pairs = zip(given, types, strict=True)
+            cotangents = [paddle.zeros(*type_) if dy is None else dy for dy, type_ in pairs]
+            segment = self._splits.backward(position)
+            gradients = engine_op.run(segment, cotangents + saved)
         except BaseException as error:
-            tape.keep(error)
+            backward_errors.keep(error)
             raise
-        self.faulty |= segment.faulty
+        self._is_faulty |= segment.faulty
         return gradients

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ... import flags, ir
-from ...ir import Graph, Value
-from ...ops.registry import TRANSLATORS, Translator
-from ...runtime.segment import InputSpec
-from ..offload import DENIED, is_denied
-from ..partition import partition
-from ..pir import PirBlock
-from ..records import Cluster, OpRecord, Role, Variable
-from ..translate import Declined, build_graph, constants_of
-from .refusal import Refusal
+from paddle_bridge import flags, ir
+from paddle_bridge.errors import Declined
+from paddle_bridge.frontend.programs.pir.reader import PirReader
+from paddle_bridge.ir import Graph, Value
+from paddle_bridge.ops.registry import TRANSLATORS, Translator
+from paddle_bridge.partition.clusters import partition
+from paddle_bridge.partition.partitioner import DENIED, is_denied
+from paddle_bridge.partition.records import Cluster, OpRecord, Role, Variable
+from paddle_bridge.partition.translate import build_graph, constants_of
+from paddle_bridge.runtime.source import InputSpec
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,22 @@ class Differentiated:
     program: Any
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    seeds: Sequence[Any | None]  # for each output, the `full_like` that stands for its gradient
+    cotangents: Sequence[
+        Any | None
+    ]  # for each output, the `full_like` that stands for its gradient
     gradients: Sequence[Any | None]  # for each input
     parameters: range  # the inputs that are weights and buffers
 
 
-def _seed(x: Value, value: Value) -> Value:
-    return ir.placeholder("seed", *x.type)
+def _cotangent(x: Value, value: Value) -> Value:
+    return ir.placeholder("cotangent", *x.type)
 
 
 class Joint:
-    """The whole program as one cluster. Raises Declined or Refusal if it cannot be one."""
+    """The whole program as one cluster. Raises Declined if it cannot be one."""
 
     def __init__(self, source: Differentiated, settings: flags.Settings) -> None:
-        block = PirBlock(source.program)
+        block = PirReader(source.program)
         self._constants = constants_of(block.records)
         self.cluster = cluster = _one_cluster(block.records, settings)
         makers = {variable.storage: record for record in cluster.ops for variable in record.writes}
@@ -48,20 +50,22 @@ class Joint:
             found = {i: block.variable(v) for i, v in enumerate(values) if v is not None}
             made = {i: v for i, v in found.items() if v and v.storage in makers}
             if len(made) < len(found) or any(v.storage in positions for v in made.values()):
-                raise Refusal("a result is a constant, or one of the inputs")
+                raise Declined("a result is a constant, or one of the inputs")
             return made
 
         def positions_of(variables: Sequence[Variable]) -> list[int]:
             if not all(v.storage in positions and isinstance(v.spec, InputSpec) for v in variables):
-                raise Refusal("it reads something that is not a plain input")
+                raise Declined("it reads something that is not a plain input")
             return [positions[variable.storage] for variable in variables]
 
-        results, seeds, gradients = map(computed, (source.outputs, source.seeds, source.gradients))
-        seeding = [makers[seed] for seed in seeds.values()]
-        for record in seeding:
-            record.translator = Translator(_seed, mistyped=(), private=())
-        boundary = min(map(cluster.ops.index, seeding), default=len(cluster.ops))
-        backward = [record for record in cluster.ops[boundary:] if record not in seeding]
+        results, cotangents, gradients = map(
+            computed, (source.outputs, source.cotangents, source.gradients)
+        )
+        stand_ins = [makers[cotangent] for cotangent in cotangents.values()]
+        for record in stand_ins:
+            record.translator = Translator(_cotangent, mistyped=(), private=())
+        boundary = min(map(cluster.ops.index, stand_ins), default=len(cluster.ops))
+        backward = [record for record in cluster.ops[boundary:] if record not in stand_ins]
         self.forward_ops = [record.name for record in cluster.ops[:boundary]]
         self.backward_ops = [record.name for record in backward]
 
@@ -70,12 +74,16 @@ class Joint:
         for weight, twin in _read_afresh(weights, backward).items():
             cluster.inputs.append(twin)
             positions[twin] = positions[weight]
-        cluster.outputs = [*results.values(), *gradients.values(), *seeds.values()]
-        self.results, self.seeded, self.differentiated = len(results), [*seeds], [*gradients]
+        cluster.outputs = [*results.values(), *gradients.values(), *cotangents.values()]
+        self.results, self.with_cotangent, self.differentiated = (
+            len(results),
+            [*cotangents],
+            [*gradients],
+        )
         self.read, self.state = positions_of(cluster.inputs), positions_of(cluster.state)
         if any(i not in source.parameters or i in gradients for i in self.state):
-            raise Refusal("it overwrites an argument or a weight")
-        self.lasting = [
+            raise Declined("it overwrites an argument or a weight")
+        self.parameters = [
             at for at, i in enumerate(self.read) if i in source.parameters and at >= first_twin
         ]
         self.specs = [
@@ -83,13 +91,13 @@ class Joint:
         ]
 
     def graph(self, specs: Sequence[InputSpec]) -> Graph:
-        """From inputs, state, masks and seeds to results and gradients. Raises Declined."""
+        """From inputs, state, masks and cotangents to results and gradients. Raises Declined."""
         graph = build_graph(self.cluster, self._constants, specs)
-        first_seed = len(graph.outputs) - len(self.seeded)
+        first_cotangent = len(graph.outputs) - len(self.with_cotangent)
         return replace(
             graph,
-            inputs=graph.inputs + graph.outputs[first_seed:],
-            outputs=graph.outputs[:first_seed],
+            inputs=graph.inputs + graph.outputs[first_cotangent:],
+            outputs=graph.outputs[:first_cotangent],
             updates={i: new for i, new in graph.updates.items() if new is not graph.inputs[i]},
         )
 
@@ -126,9 +134,9 @@ def _one_cluster(records: Sequence[OpRecord], settings: flags.Settings) -> Clust
     work = list(filter(_is_work, records))
     for record in work:
         if is_denied(record.name, settings):
-            raise Declined(record, DENIED)
+            raise Declined(DENIED, record.origin)
     constants = [record for record in records if record.role is Role.CONSTANT]
     for item in partition([*constants, *work], set(work)):
         if isinstance(item, Cluster):
             return item
-    raise Refusal("it computes nothing")
+    raise Declined("it computes nothing")

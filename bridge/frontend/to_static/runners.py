@@ -9,21 +9,31 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import paddle
-from paddle.base.framework import _dygraph_guard
-from paddle.pir import is_fake_value
 
-from ...runtime.segment import CallDeclined
-from ..compiler import Compiler, compiling
-from ..engine_op import Tensor
-from ..offload import offload
-from ..pir import PirBlock
-from ..process_state import IN_ORDER, hold_flags
-from ..records import Block
-from ..subprogram import judging
-from ..translate import Declined, constants_of
+from paddle_bridge.diagnostics.entries import PROGRAMS, Fallback, ProgramEntry
+from paddle_bridge.errors import Declined
+from paddle_bridge.flags import Settings
+from paddle_bridge.frontend.interop.compiling import compiling
+from paddle_bridge.frontend.interop.engine_op import Tensor
+from paddle_bridge.frontend.interop.internals import (
+    c_ops,
+    flag_table,
+    pir,
+    program_layer,
+    program_layer_caches,
+    runnable_program,
+)
+from paddle_bridge.frontend.interop.process_state import IN_ORDER, hold_flags
+from paddle_bridge.frontend.programs.offload import offload
+from paddle_bridge.frontend.programs.pir.block import PirBlock
+from paddle_bridge.frontend.programs.pir.program import editing
+from paddle_bridge.partition.records import Block
+from paddle_bridge.partition.translate import constants_of
+from paddle_bridge.runtime.compiler import Compiler
+from paddle_bridge.runtime.segment import deferring_to_paddle
+
 from .function import Function
 from .joint import Differentiated, reads_private_result
-from .refusal import Refusal, report_once, require_plain_tensors
 
 ENTRY_POINT = "to_static"
 
@@ -31,35 +41,41 @@ ENTRY_POINT = "to_static"
 Runner: TypeAlias = Callable[[Any, list[Tensor], list[Tensor], Any], list[Tensor]]
 
 
-def runner_for(layer: Any, differentiate: bool, in_sot: bool, stock: Runner) -> Runner:
-    """Forward and backward are planned together, unless some op has to stay with Paddle."""
-    with compiling("a program"):
-        try:
-            require_plain_tensors()
-            with contextlib.suppress(Declined, Refusal):
-                return _Whole(layer.train_program if differentiate else layer.infer_program, stock)
-            return _Rewritten(layer, in_sot, stock)
-        except Refusal as reason:
-            report_once(ENTRY_POINT, "the whole program", str(reason))
+def runner_for(layer: Any, differentiate: bool, stock: Runner, settings: Settings) -> Runner:
+    """Compiles forward and backward together, unless some op has to stay with Paddle."""
+    if flag_table.global_flags()["FLAGS_use_onednn"]:
+        _report_once("FLAGS_use_onednn gives tensors a private layout")
+        return stock
+    with compiling("a program", settings):
+        with contextlib.suppress(Declined):
+            runnable = layer.train_program if differentiate else layer.infer_program
+            return _Whole(runnable, stock, settings)
+        return _Rewritten(layer, stock, settings)
     return stock
 
 
-class _Whole:
-    """Does without Paddle's interpreter."""
+@functools.cache
+def _report_once(reason: str) -> None:
+    PROGRAMS.append(ProgramEntry(ENTRY_POINT, fallbacks=[Fallback("the whole program", reason)]))
 
-    def __init__(self, runnable: Any, stock: Runner) -> None:
+
+class _Whole:
+    """This runner calls the engine directly, and does without Paddle's interpreter."""
+
+    def __init__(self, runnable: Any, stock: Runner, settings: Settings) -> None:
         inputs, outputs = runnable.x_values + runnable.param_values, runnable.out_values
-        if any(map(is_fake_value, inputs + outputs)):
-            raise Refusal("an input or a result is not a tensor")
+        if any(map(pir.is_fake_value, inputs + outputs)):
+            raise Declined("an input or a result is not a tensor")
         source = Differentiated(
             runnable.program,
             inputs,
             outputs,
-            seeds=_real(runnable.out_grad_values),
+            cotangents=_real(runnable.out_grad_values),
             gradients=_real(runnable.x_grad_values + runnable.param_grad_values),
             parameters=range(len(runnable.x_values), len(inputs)),
         )
-        self._function, self._stock = Function(source, ENTRY_POINT), stock
+        self._function = Function(source, Compiler(ENTRY_POINT, settings))
+        self._stock, self._is_strict = stock, settings.strict
         self._stop_gradients = runnable.out_stop_gradients
 
     def __call__(
@@ -67,8 +83,8 @@ class _Whole:
     ) -> list[Tensor]:
         try:
             outputs = self._function([*inputs, *parameters])
-        except CallDeclined as declined:
-            with judging(declined.reason):
+        except Declined as declined:
+            with deferring_to_paddle(declined.reason, self._is_strict):
                 return self._stock(layer, inputs, parameters, attributes)
         if not layer.training and paddle.is_grad_enabled():  # Paddle's are leaves of the tape
             for output, stop_gradient in zip(outputs, self._stop_gradients, strict=True):
@@ -77,28 +93,31 @@ class _Whole:
 
 
 def _real(values: Sequence[Any]) -> list[Any | None]:
-    return [None if is_fake_value(value) else value for value in values]
+    return [None if pir.is_fake_value(value) else value for value in values]
 
 
 class _Rewritten:
     """Paddle's interpreter runs private copies of the two programs, with engine ops in them."""
 
-    def __init__(self, layer: Any, in_sot: bool, stock: Runner) -> None:
+    def __init__(self, layer: Any, stock: Runner, settings: Settings) -> None:
         self._stock, self._twin = stock, copy.copy(layer)
         for name, member in vars(type(layer)).items():
             if isinstance(member, functools.cached_property) and name != "origin_runnable_program":
                 vars(self._twin).pop(name, None)
-        vars(self._twin).update(_scope_cache={}, _prog_attrs_map_cache={}, _bridge_runners={})
+        vars(self._twin).update({name: {} for name in program_layer_caches.names.values()})
+        vars(self._twin).pop("_bridge_runners", None)  # which would make a cycle
         runnable = self._twin.program
-        forward = PirBlock(runnable.forward_program, with_bodies=True)
+        forward = PirBlock(runnable.forward_program)
         blocks: list[Block] = [forward]
         if layer.training:
             _repeat_constants(runnable, forward)
-            backward = PirBlock(runnable.backward_program, with_bodies=True)
+            backward = PirBlock(runnable.backward_program)
             blocks.append(_sparing_private_readers(backward))
-        self._segments = [s for block in blocks for s in offload(block, Compiler(ENTRY_POINT))]
+        offloaded = (offload(block, Compiler(ENTRY_POINT, settings)) for block in blocks)
+        self._segments = [segment for each in offloaded for segment in each.segments.values()]
         hold_flags(IN_ORDER)  # for good, as backward runs later and out of our sight
-        self._attributes = self._twin._prepare_attributes(in_sot)
+        in_sot = any(in_sot for *_, in_sot in program_layer_caches.prog_attrs_map_cache(layer))
+        self._attributes = program_layer.prepare_attributes(self._twin, in_sot)
 
     def __call__(
         self, layer: Any, inputs: list[Tensor], parameters: list[Tensor], attributes: Any
@@ -110,21 +129,21 @@ class _Rewritten:
 
 def _repeat_constants(runnable: Any, forward: PirBlock) -> None:
     """Paddle saves even axes and window sizes as tensors, which translators could not read."""
-    constants = constants_of(record for record in forward.records if not record.obstacle)
+    constants = constants_of(record for record in forward.records if not record.unsupported_reason)
     backward = runnable.backward_program
-    named = runnable._get_name_value_map_from_program(runnable.forward_program)
-    with _dygraph_guard(None), paddle.pir.core.program_guard(backward):
+    named = runnable_program.get_name_value_map_from_program(runnable.forward_program)
+    with editing(backward):
         for name, saved in backward.global_block().kwargs().items():
             if (
                 name in named
                 and forward.variable(named[name]) in constants
                 and not saved.use_empty()
             ):
-                paddle.pir.set_insertion_point(backward.global_block().ops[0])
+                pir.set_insertion_point(backward.global_block().ops[0])
                 maker = named[name].get_defining_op()
                 attrs = maker.attrs()
                 arguments = [attrs[n] for n in ("shape", "value", "dtype", "place") if n in attrs]
-                make = getattr(paddle._C_ops, maker.name().removeprefix("pd_op."))
+                make = getattr(c_ops, maker.name().removeprefix("pd_op."))
                 saved.replace_all_uses_with(make(*arguments))
 
 
@@ -137,5 +156,5 @@ def _sparing_private_readers(block: Block) -> Block:
     for record in block.records:
         record.bodies = list(map(spared, record.bodies))
         if reads_private_result(record):
-            record.obstacle = "it reads what Paddle's own forward op has saved"
+            record.unsupported_reason = "it reads what Paddle's own forward op has saved"
     return block

@@ -6,12 +6,12 @@ padding, they pad the image beforehand instead.
 
 import operator
 
-from .. import dims, views
-from ..dims import Shape
-from ..fused_op import fused_op
-from ..graph import Value
-from ..trace import expect
-from ..windows import Sliding, fold, unfold
+from paddle_bridge.ir import dims, views
+from paddle_bridge.ir.dims import Shape
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value, expect
+from paddle_bridge.ir.windows import WindowGeometry, fold, unfold
+
 from .epilogue import epilogue
 from .linear import matmul
 
@@ -24,70 +24,74 @@ def conv(
     weight: Value,
     bias: Value | None = None,
     *,
-    sliding: Sliding,
+    geometry: WindowGeometry,
     groups: int,
     activation: str = "",
 ) -> Value:
     if bias or activation:  # a backend may have the convolution, though not this epilogue
-        return epilogue(conv(x, weight, sliding=sliding, groups=groups), bias, 1, activation)
+        return epilogue(conv(x, weight, geometry=geometry, groups=groups), bias, 1, activation)
     expect(x.rank == weight.rank > 2, f"cannot convolve {x.type} with {weight.type}")
     x = views.with_shape(x, views.replaced(x.shape, 1, weight.shape[1] * groups), "the input")
-    if sliding.has_window_in_padding(weight.shape[2:]):
-        x = views.pad(x, sliding.pad_before, sliding.pad_after)
-        return conv(x, weight, sliding=_unpadded(sliding), groups=groups)
-    positions = sliding.positions(x.shape[2:], weight.shape[2:])
+    if geometry.has_window_in_padding(weight.shape[2:]):
+        x = views.pad(x, geometry.pad_before, geometry.pad_after)
+        return conv(x, weight, geometry=_unpadded(geometry), groups=groups)
+    positions = geometry.positions(x.shape[2:], weight.shape[2:])
     if _has_tiny_groups(weight.shape, groups):
-        products = _spread_windows(x, weight.shape[2:], sliding, groups) * _spread(weight, groups)
+        products = _spread_windows(x, weight.shape[2:], geometry, groups) * _spread(weight, groups)
         sums = products.sum([3, *range(-len(positions), 0)])
         return sums.reshape((x.shape[0], weight.shape[0], *positions))
-    product = matmul(_filters(weight, groups), _patches(x, weight.shape[2:], sliding, groups))
+    product = matmul(_filters(weight, groups), _patches(x, weight.shape[2:], geometry, groups))
     return views.move_axis(product.reshape((weight.shape[0], x.shape[0], *positions)), 0, 1)
 
 
 @fused_op
 def conv_input_grad(
-    dy: Value, weight: Value, *, image: Shape, sliding: Sliding, groups: int
+    dy: Value, weight: Value, *, image: Shape, geometry: WindowGeometry, groups: int
 ) -> Value:
     """Also the forward pass of a transposed convolution."""
     batch, channels, window = dy.shape[0], weight.shape[1] * groups, weight.shape[2:]
-    positions = sliding.positions(image, window)
+    positions = geometry.positions(image, window)
     dy = views.with_shape(dy, (batch, weight.shape[0], *positions), "the output's gradient")
-    if sliding.has_window_in_padding(window):
-        *_, before, after = sliding
+    if geometry.has_window_in_padding(window):
+        *_, before, after = geometry
         padded = tuple(map(dims.total, zip(image, before, after, strict=True)))
-        dx = conv_input_grad(dy, weight, image=padded, sliding=_unpadded(sliding), groups=groups)
+        dx = conv_input_grad(dy, weight, image=padded, geometry=_unpadded(geometry), groups=groups)
         return views.pad(dx, [-n for n in before], [-n for n in after])
-    if _has_tiny_groups(weight.shape, groups) and max(sliding.strides) == 1:
-        dx = conv(dy, _mirrored(weight, groups), sliding=_reversed(sliding, window), groups=groups)
+    if _has_tiny_groups(weight.shape, groups) and max(geometry.strides) == 1:
+        dx = conv(
+            dy, _mirrored(weight, groups), geometry=_reversed(geometry, window), groups=groups
+        )
         return views.with_shape(dx, (batch, channels, *image))
     if _has_tiny_groups(weight.shape, groups):
         products = _spread_results(dy, groups) * _spread(weight, groups)
-        return fold(products.sum(2), image, sliding).reshape((batch, channels, *image))
+        return fold(products.sum(2), image, geometry).reshape((batch, channels, *image))
     patches = matmul(views.swap_last_axes(_filters(weight, groups)), _by_channel(dy, groups))
     patches = patches.reshape((channels, *window, batch, *positions))
     windows = patches.transpose(views.inverse_permutation(_patch_order(len(window))))
-    return fold(windows, image, sliding)
+    return fold(windows, image, geometry)
 
 
 @fused_op
-def conv_weight_grad(x: Value, dy: Value, *, window: Shape, sliding: Sliding, groups: int) -> Value:
-    positions = sliding.positions(x.shape[2:], window)
+def conv_weight_grad(
+    x: Value, dy: Value, *, window: Shape, geometry: WindowGeometry, groups: int
+) -> Value:
+    positions = geometry.positions(x.shape[2:], window)
     dy = views.with_shape(dy, (x.shape[0], dy.shape[1], *positions), "the output's gradient")
-    if sliding.has_window_in_padding(window):
-        x = views.pad(x, sliding.pad_before, sliding.pad_after)
-        return conv_weight_grad(x, dy, window=window, sliding=_unpadded(sliding), groups=groups)
+    if geometry.has_window_in_padding(window):
+        x = views.pad(x, geometry.pad_before, geometry.pad_after)
+        return conv_weight_grad(x, dy, window=window, geometry=_unpadded(geometry), groups=groups)
     shape = (dy.shape[1], x.shape[1] // groups, *window)
     if _has_tiny_groups(shape, groups) and shape[1] == 1:
-        products = _spread_windows(x, window, sliding, groups) * _spread_results(dy, groups)
+        products = _spread_windows(x, window, geometry, groups) * _spread_results(dy, groups)
         return products.sum([0, *range(4, 4 + len(window))]).reshape(shape)
-    patches = views.swap_last_axes(_patches(x, window, sliding, groups))
+    patches = views.swap_last_axes(_patches(x, window, geometry, groups))
     product = matmul(_by_channel(dy, groups), patches)
     return product.reshape(shape)
 
 
-def _unpadded(sliding: Sliding) -> Sliding:
-    none = (0,) * len(sliding.strides)
-    return sliding._replace(pad_before=none, pad_after=none)
+def _unpadded(geometry: WindowGeometry) -> WindowGeometry:
+    none = (0,) * len(geometry.strides)
+    return geometry._replace(pad_before=none, pad_after=none)
 
 
 def _mirrored(weight: Value, groups: int) -> Value:
@@ -99,11 +103,11 @@ def _mirrored(weight: Value, groups: int) -> Value:
     return weight.reshape((groups * inputs, outputs // groups, *window))
 
 
-def _reversed(sliding: Sliding, window: Shape) -> Sliding:
+def _reversed(geometry: WindowGeometry, window: Shape) -> WindowGeometry:
     """Returns the geometry, of stride 1, that leads from the results back to the image."""
-    reaches = [(k - 1) * dilation for k, dilation in zip(window, sliding.dilations, strict=True)]
-    before, after = (tuple(map(operator.sub, reaches, side)) for side in sliding[2:])
-    return sliding._replace(pad_before=before, pad_after=after)
+    reaches = [(k - 1) * dilation for k, dilation in zip(window, geometry.dilations, strict=True)]
+    before, after = (tuple(map(operator.sub, reaches, side)) for side in geometry[2:])
+    return geometry._replace(pad_before=before, pad_after=after)
 
 
 def _has_tiny_groups(weight: Shape, groups: int) -> bool:
@@ -119,9 +123,9 @@ def _spread(weight: Value, groups: int) -> Value:
     return weight.reshape((1, groups, outputs // groups, inputs, *(1 for _ in window), *window))
 
 
-def _spread_windows(x: Value, window: Shape, sliding: Sliding, groups: int) -> Value:
+def _spread_windows(x: Value, window: Shape, geometry: WindowGeometry, groups: int) -> Value:
     grouped = x.reshape((x.shape[0], groups, 1, x.shape[1] // groups, *x.shape[2:]))
-    return unfold(grouped, window, sliding)
+    return unfold(grouped, window, geometry)
 
 
 def _spread_results(dy: Value, groups: int) -> Value:
@@ -143,8 +147,8 @@ def _patch_order(rank: int) -> list[int]:
     return [1, *range(2 + rank, 2 + 2 * rank), 0, *range(2, 2 + rank)]
 
 
-def _patches(x: Value, window: Shape, sliding: Sliding, groups: int) -> Value:
+def _patches(x: Value, window: Shape, geometry: WindowGeometry, groups: int) -> Value:
     """`[group, channel and window entry, image and position]`."""
-    patches = unfold(x, window, sliding).transpose(_patch_order(len(window)))
+    patches = unfold(x, window, geometry).transpose(_patch_order(len(window)))
     columns = dims.product(patches.shape[1 + len(window) :])
     return patches.reshape((groups, x.shape[1] // groups * dims.product(window), columns))

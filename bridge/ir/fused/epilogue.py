@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from .. import elementwise, views
-from ..graph import Value
+from paddle_bridge.ir import elementwise, views
+from paddle_bridge.ir.graph import Value
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 

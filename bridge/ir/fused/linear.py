@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from .. import bfloat16, dims, primitives, views
-from ..fused_op import fused_op
-from ..graph import Value
-from ..trace import assume_equal, expect
+from paddle_bridge.ir import bfloat16, dims, primitives, views
+from paddle_bridge.ir.builder import assume_equal
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value, expect
+
 from .epilogue import epilogue
 
 

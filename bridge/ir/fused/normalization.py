@@ -6,10 +6,10 @@ They choose a kernel, and have no effect on the meaning.
 
 from typing import NamedTuple
 
-from .. import dims, elementwise, primitives, views
-from ..dtypes import DType
-from ..fused_op import fused_op
-from ..graph import Value
+from paddle_bridge.ir import dims, elementwise, primitives, views
+from paddle_bridge.ir.dtypes import DType
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value
 
 Libraries = tuple[str, ...]
 

@@ -5,27 +5,31 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import dims, elementwise, primitives, sources, views
-from ..dims import Dim, Shape
-from ..dtypes import DType
-from ..fused_op import fused_op
-from ..graph import Value
-from ..windows import Sliding, adaptive_span, fold, unfold, unfold_adaptive
+from paddle_bridge.ir import dims, elementwise, primitives, sources, views
+from paddle_bridge.ir.dims import Dim, Shape
+from paddle_bridge.ir.dtypes import DType
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value
+from paddle_bridge.ir.windows import WindowGeometry, adaptive_span, fold, unfold, unfold_adaptive
 
 
 @fused_op
-def max_pool(x: Value, *, window: Shape, sliding: Sliding) -> Value:
-    return unfold(x, window, sliding, x.dtype.lowest).max(_last(window))
+def max_pool(x: Value, *, window: Shape, geometry: WindowGeometry) -> Value:
+    return unfold(x, window, geometry, x.dtype.lowest).max(_last(window))
 
 
 @fused_op
-def max_pool_grad(x: Value, out: Value, dy: Value, *, window: Shape, sliding: Sliding) -> Value:
-    return to_winners(winners_of(x, out, window, sliding), dy, x.shape[2:], window, sliding)
+def max_pool_grad(
+    x: Value, out: Value, dy: Value, *, window: Shape, geometry: WindowGeometry
+) -> Value:
+    return scatter_to_argmax(
+        argmax_indices(x, out, window, geometry), dy, x.shape[2:], window, geometry
+    )
 
 
-def winners_of(x: Value, maxima: Value, window: Shape, sliding: Sliding) -> Value:
+def argmax_indices(x: Value, maxima: Value, window: Shape, geometry: WindowGeometry) -> Value:
     """The number of each window's first entry that equals its maximum."""
-    windows = unfold(x, window, sliding, float("nan"))  # padding equals nothing
+    windows = unfold(x, window, geometry, float("nan"))  # padding equals nothing
     count = dims.product(window)
     narrow = DType.uint8 if isinstance(count, int) and count < 256 else DType.int32
     is_maximum = elementwise.equal(windows, _per_window(maxima, window))
@@ -33,25 +37,27 @@ def winners_of(x: Value, maxima: Value, window: Shape, sliding: Sliding) -> Valu
     return entries.min(_last(window), keepdims=True).astype(narrow)
 
 
-def to_winners(winners: Value, dy: Value, image: Shape, window: Shape, sliding: Sliding) -> Value:
+def scatter_to_argmax(
+    indices: Value, dy: Value, image: Shape, window: Shape, geometry: WindowGeometry
+) -> Value:
     """An image in which each window's winner has that window's gradient."""
-    won = elementwise.equal(_entry_numbers(dy.shape, window).astype(winners.dtype), winners)
-    return fold(elementwise.where(won, _per_window(dy, window), 0), image, sliding)
+    won = elementwise.equal(_entry_numbers(dy.shape, window).astype(indices.dtype), indices)
+    return fold(elementwise.where(won, _per_window(dy, window), 0), image, geometry)
 
 
 @fused_op
-def avg_pool(x: Value, *, window: Shape, sliding: Sliding, counted_padding: Shape) -> Value:
+def avg_pool(x: Value, *, window: Shape, geometry: WindowGeometry, counted_padding: Shape) -> Value:
     """`counted_padding` is how far before, then after, each axis the divisor counts padding."""
-    sums = unfold(x, window, sliding).sum(_last(window))
-    return sums / _counts(x.shape[2:], window, sliding, counted_padding).astype(x.dtype)
+    sums = unfold(x, window, geometry).sum(_last(window))
+    return sums / _counts(x.shape[2:], window, geometry, counted_padding).astype(x.dtype)
 
 
 @fused_op
 def avg_pool_grad(
-    dy: Value, *, image: Shape, window: Shape, sliding: Sliding, counted_padding: Shape
+    dy: Value, *, image: Shape, window: Shape, geometry: WindowGeometry, counted_padding: Shape
 ) -> Value:
-    share = dy / _counts(image, window, sliding, counted_padding).astype(dy.dtype)
-    return fold(_per_window(share, window).broadcast_to((*share.shape, *window)), image, sliding)
+    share = dy / _counts(image, window, geometry, counted_padding).astype(dy.dtype)
+    return fold(_per_window(share, window).broadcast_to((*share.shape, *window)), image, geometry)
 
 
 class Maxima(NamedTuple):
@@ -60,14 +66,14 @@ class Maxima(NamedTuple):
 
 
 @fused_op
-def max_pool_with_index(x: Value, *, window: Shape, sliding: Sliding) -> Maxima:
-    steps = one_axis_at_a_time(window, sliding) or [(window, sliding)]
+def max_pool_with_index(x: Value, *, window: Shape, geometry: WindowGeometry) -> Maxima:
+    steps = one_axis_at_a_time(window, geometry) or [(window, geometry)]
     return _maxima(x, [functools.partial(_windows, *step) for step in steps])
 
 
 @fused_op
 def max_pool_with_index_grad(
-    index: Value, dy: Value, *, image: Shape, window: Shape, sliding: Sliding
+    index: Value, dy: Value, *, image: Shape, window: Shape, geometry: WindowGeometry
 ) -> Value:
     return _to_pixels(index, dy, image)
 
@@ -98,13 +104,15 @@ def adaptive_avg_pool_grad(dy: Value, *, image: Shape) -> Value:
     return share
 
 
-def one_axis_at_a_time(window: Shape, sliding: Sliding) -> list[tuple[Shape, Sliding]]:
+def one_axis_at_a_time(
+    window: Shape, geometry: WindowGeometry
+) -> list[tuple[Shape, WindowGeometry]]:
     """Returns pools of one axis each that add up to this one, or none if they would save little.
 
     The last axis comes first, so that of equal maxima the first in row-major order still wins.
     """
     overlaps = [
-        dims.estimate(k) / stride for k, stride in zip(window, sliding.strides, strict=True)
+        dims.estimate(k) / stride for k, stride in zip(window, geometry.strides, strict=True)
     ]
     if math.prod(overlaps) < 2 * sum(overlaps):
         return []
@@ -113,13 +121,13 @@ def one_axis_at_a_time(window: Shape, sliding: Sliding) -> list[tuple[Shape, Sli
         return tuple(value if a == axis else neutral for a, value in enumerate(values))
 
     return [
-        (only(axis, window, 1), Sliding(*map(only, [axis] * 4, sliding, (1, 1, 0, 0))))
+        (only(axis, window, 1), WindowGeometry(*map(only, [axis] * 4, geometry, (1, 1, 0, 0))))
         for axis in reversed(range(len(window)))
     ]
 
 
-def _windows(window: Shape, sliding: Sliding, x: Value, fill: float) -> Value:
-    return unfold(x, window, sliding, fill)
+def _windows(window: Shape, geometry: WindowGeometry, x: Value, fill: float) -> Value:
+    return unfold(x, window, geometry, fill)
 
 
 def _parts(axis: int, count: Dim, x: Value, fill: float) -> Value:
@@ -177,14 +185,14 @@ def _per_window(x: Value, window: Shape) -> Value:
     return views.reshape(x, (*x.shape, *(1 for _ in window)))
 
 
-def _counts(image: Shape, window: Shape, sliding: Sliding, counted_padding: Shape) -> Value:
-    positions = sliding.positions(image, window)
+def _counts(image: Shape, window: Shape, geometry: WindowGeometry, counted_padding: Shape) -> Value:
+    positions = geometry.positions(image, window)
     extents = []
     for axis, i in enumerate(dims.indices(positions)):
-        start = i * sliding.strides[axis] - sliding.pad_before[axis]
+        start = i * geometry.strides[axis] - geometry.pad_before[axis]
         end = start + window[axis]
         before, after = counted_padding[axis], counted_padding[len(image) + axis]
-        start = start if before == sliding.pad_before[axis] else dims.maximum(start, -before)
-        end = end if after == sliding.pad_after[axis] else dims.minimum(end, image[axis] + after)
+        start = start if before == geometry.pad_before[axis] else dims.maximum(start, -before)
+        end = end if after == geometry.pad_after[axis] else dims.minimum(end, image[axis] + after)
         extents.append(end - start)
     return sources.INDEX(expression=dims.product(extents), shape=positions)

@@ -1,10 +1,10 @@
 """Reading a tensor between its elements, along one axis. Past an end, the last one repeats."""
 
-from .. import elementwise, primitives, sources, views
-from ..dims import Dim
-from ..dtypes import DType
-from ..fused_op import fused_op
-from ..graph import Value
+from paddle_bridge.ir import elementwise, primitives, sources, views
+from paddle_bridge.ir.dims import Dim
+from paddle_bridge.ir.dtypes import DType
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value
 
 CUBIC_SHARPNESS = -0.75
 

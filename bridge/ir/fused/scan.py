@@ -1,8 +1,8 @@
 """Running sums. They decompose into short reductions, so they vectorise and hardly drift."""
 
-from .. import dims, views
-from ..fused_op import fused_op
-from ..graph import Value
+from paddle_bridge.ir import dims, views
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value
 
 BLOCK = 16
 LEVELS_FOR_ANY_LENGTH = 3  # the top level is quadratic in what is left

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import elementwise, sources, views
-from ..dtypes import DType
-from ..fused_op import fused_op
-from ..graph import Value
+from paddle_bridge.ir import elementwise, sources, views
+from paddle_bridge.ir.dtypes import DType
+from paddle_bridge.ir.fused_op import fused_op
+from paddle_bridge.ir.graph import Value
 
 # Paddle takes no logit to be further than this below the largest. So no probability is zero, and
 # scripts that take its logarithm rely on that.

@@ -1,0 +1,48 @@
+"""The CPU backend: oneDNN and own kernels for products and convolutions, LLVM for the rest."""
+
+from paddle_bridge import native
+from paddle_bridge.backends.backend import Backend
+from paddle_bridge.codegen.kernel import LoopKernel
+from paddle_bridge.codegen.llvm.jit import Target, address_of
+from paddle_bridge.codegen.llvm.nest import render
+from paddle_bridge.codegen.memory import Strided
+from paddle_bridge.errors import warn_once
+from paddle_bridge.flags import Settings
+from paddle_bridge.lowering.library import Call, Library
+from paddle_bridge.passes.pipeline import Options
+
+from .attention import ATTENTION
+from .blas import BLAS
+from .ctc import CTC
+from .depthwise import DEPTHWISE
+from .onednn import ONEDNN
+from .packed_conv import PACKED
+from .scan import SCAN
+from .strips import STRIPS
+from .winograd import WINOGRAD
+
+# Of these, the first that has a kernel for a node serves it.
+LIBRARY = Library(DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, BLAS, SCAN, CTC)
+
+
+class CpuBackend(Backend):
+    def __init__(self, settings: Settings, threads: int, target: Target | None = None) -> None:
+        self.native = native.load_executor()
+        self.device = self.native.CpuDevice(threads)
+        self._target = target or Target.host()
+        bfloat16 = settings.precision == "bf16" and self.native.has_bfloat16()
+        if settings.precision == "bf16" and not bfloat16:
+            warn_once("this CPU has no bf16 instructions, so arithmetic stays in fp32")
+        if bfloat16 and self.native.is_bfloat16_slow():
+            warn_once("bf16 is slower than fp32 on this CPU, as AMX is not available")
+        self.options = Options(LIBRARY, bfloat16, settings.deny, settings.dump)
+
+    def shrink(self) -> None:
+        self.device.shrink()
+
+    def compile_loop(self, kernel: LoopKernel) -> Call:
+        text, buffers, parameters, tasks, work = render(kernel, self._target.lanes)
+        operands = {str(slot): Strided(buffer, (), ()) for slot, buffer in enumerate(buffers)}
+        sizes = {"parameters": tuple(parameters), "tasks": (tasks,), "work": (work,)}
+        address = {"address": address_of(text, self._target)}
+        return Call("loop", operands, {}, sizes, address, kernel.origins)

@@ -1,0 +1,68 @@
+"""The GPU backend: cuDNN and cuBLASLt for convolutions and products, NVRTC for the rest."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paddle_bridge import native
+from paddle_bridge.backends.backend import Backend, Variant
+from paddle_bridge.codegen.cuda.grid import render
+from paddle_bridge.codegen.cuda.jit import jit_for
+from paddle_bridge.codegen.kernel import LoopKernel
+from paddle_bridge.codegen.memory import Strided
+from paddle_bridge.errors import BridgeError
+from paddle_bridge.flags import Settings
+from paddle_bridge.ir.evaluate import Array
+from paddle_bridge.lowering.library import Call
+from paddle_bridge.lowering.plan import Kernels, Plan
+from paddle_bridge.passes.pipeline import Options
+
+from .indexing import launch
+from .library import library_for
+
+
+@functools.cache
+def _open(ordinal: int) -> tuple[Any, Any]:
+    """The extension and the device. This is what loads NVIDIA's libraries and starts CUDA."""
+    try:
+        extension = native.load_gpu_executor()
+        return extension, extension.GpuDevice(ordinal)
+    except (ImportError, RuntimeError, MemoryError) as error:
+        raise BridgeError(
+            f"FLAGS_bridge_device asks for a GPU, but {error}. Or set FLAGS_bridge_device=cpu."
+        ) from error
+
+
+def sources_of(plan: Plan) -> list[str]:
+    """A plan carries its kernels as text, so one that was kept on disk is complete."""
+    return [settings["source"] for *_, settings in plan.steps if "source" in settings]
+
+
+class GpuBackend(Backend):
+    def __init__(self, settings: Settings, threads: int) -> None:
+        """Opens the device that the settings name. The threads are for compiling."""
+        ordinal = int(settings.device.partition(":")[2] or 0)
+        self.native, self.device = _open(ordinal)
+        self.jit, self._threads = jit_for(self.native, self.device), threads
+        library = library_for(tf32=settings.precision != "fp32")
+        self.options = Options(library, settings.precision == "bf16", settings.deny, settings.dump)
+
+    def load(self, plan: Plan, kernels: Kernels) -> Variant:
+        self.jit.load(sources_of(plan), self._threads)
+        return super().load(plan, kernels)
+
+    def compile_loop(self, kernel: LoopKernel) -> Call:
+        text, buffers, parameters, blocks, threads = render(kernel)
+        operands = {str(slot): Strided(buffer, (), ()) for slot, buffer in enumerate(buffers)}
+        sizes = launch(len(buffers), tuple(parameters), blocks, threads)
+        return Call("loop", operands, {}, sizes, {"source": text}, kernel.origins)
+
+    @contextlib.contextmanager
+    def keeping(self, arrays: Sequence[Array]) -> Iterator[None]:
+        """Spares runs the copies of these inputs, which nothing else may touch meanwhile."""
+        with contextlib.ExitStack() as releases:
+            for array in arrays:
+                self.device.keep(array)
+                releases.callback(self.device.release, array)
+            yield

@@ -1,0 +1,55 @@
+"""What the families share."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from paddle_bridge.codegen.memory import Strided
+from paddle_bridge.ir import DType, Node, Value
+from paddle_bridge.ir.graph import Op
+from paddle_bridge.lowering.library import Operand, Order, Request, channels_last, row_major
+
+ALIGNMENT = 16  # bytes, which the libraries assume of every operand
+
+
+class Format(NamedTuple):
+    """How all the tensors of one cuDNN graph lie, and how exact a library must be."""
+
+    channels_last: bool
+    tf32: bool
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {name: int(on) for name, on in self._asdict().items()}
+
+    def operand(self, value: Value) -> Operand:
+        order = channels_last if self.channels_last and value.rank > 1 else row_major
+        return dense_and_aligned(value, order)
+
+
+Support: TypeAlias = Callable[..., Request | None]
+SUPPORT: dict[Op, Support] = {}
+
+
+def supports(*ops: Op) -> Callable[[Support], Support]:
+    """As `Library.supports`, for a function that also takes the preferred `layout`."""
+
+    def register(support: Support) -> Support:
+        SUPPORT.update(dict.fromkeys(ops, support))
+        return support
+
+    return register
+
+
+def is_aligned(place: Strided) -> bool:
+    return place.offset * place.buffer.dtype.itemsize % ALIGNMENT == 0
+
+
+def dense_and_aligned(value: Value, order: Order) -> Operand:
+    return Operand(value, order, lambda x: x.is_dense(order(value.rank)) and is_aligned(x))
+
+
+def is_image_of_float32(node: Node) -> bool:
+    """With one to three spatial axes. A convolution's operands may be bfloat16."""
+    return 3 <= node.operands[0].rank <= 5 and all(
+        result.dtype is DType.float32 for result in node.outputs.values()
+    )

@@ -1,0 +1,145 @@
+"""Switches the recorder on and off, and answers its calls. The compiler is loaded on demand."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import paddle
+
+from paddle_bridge import flags
+from paddle_bridge.diagnostics.entries import PROGRAMS, DygraphEntry
+from paddle_bridge.errors import BridgeError, containing_faults, warn_once
+from paddle_bridge.frontend.interop.internals import sot
+from paddle_bridge.frontend.interop.source_lines import FRAMEWORK_FOLDERS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+recorder: Any = None  # the extension's module, once it is installed
+
+_is_unavailable = False
+_settings_ids = defaultdict[flags.Settings, int](itertools.count().__next__)
+
+
+def extension() -> Any:
+    return importlib.import_module("paddle_bridge._engine_op").recorder
+
+
+def follow(settings: flags.Settings) -> None:
+    """Makes the recorder obey new settings, after it has run all that is pending."""
+    is_wanted = settings.enabled and settings.eager
+    if is_wanted and not recorder and not _is_unavailable:
+        _install()
+    if recorder:
+        relevant = dataclasses.replace(settings, report=settings.times_kernels, profile=None)
+        number = _settings_ids[relevant]
+        recorder.configure(is_wanted, number, settings.check, settings.strict)
+    _callbacks.settings = settings
+
+
+def _install() -> None:
+    global recorder, _is_unavailable
+    try:
+        module = extension()
+        missing = module.install(_callbacks, FRAMEWORK_FOLDERS)
+    except ImportError as error:
+        missing = str(error)
+    if missing:
+        _is_unavailable = True
+        warn_once(f"dygraph stays with Paddle, because {missing}")
+        return
+    recorder = module
+    os.register_at_fork(
+        before=module.before_fork,
+        after_in_parent=module.after_fork_in_parent,
+        after_in_child=module.after_fork_in_child,
+    )
+    atexit.register(_finish)
+
+
+def _finish() -> None:
+    """An error that nothing has read yet is still shown."""
+    recorder.configure(False, 0, False, False)
+    recorder.flush("the process ends")
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Has this thread's kernels run as they come."""
+    if not (module := recorder):
+        yield
+        return
+    module.suspend(1)
+    try:
+        yield
+    finally:
+        module.suspend(-1)
+
+
+def _hidden_from_sot(callback: Function) -> Function:
+    """SOT would try to translate any Python that runs inside a function that it has been given."""
+
+    @functools.wraps(callback)
+    def hidden(*args: Any) -> Any:
+        translator = sot.set_eval_frame(None)
+        try:
+            return callback(*args)
+        finally:
+            sot.set_eval_frame(translator)
+
+    return hidden  # type: ignore[return-value]
+
+
+class _Callbacks:
+    """What `csrc/eager/host.h` asks of Python."""
+
+    settings = flags.Settings()
+
+    @functools.cached_property
+    def _entry(self) -> DygraphEntry:
+        PROGRAMS.append(entry := DygraphEntry("dygraph", read_counts=recorder.statistics))
+        return entry
+
+    @functools.cached_property
+    def _traces(self) -> Any:
+        from .compiler import TraceCompiler
+
+        return TraceCompiler(recorder, self._entry)
+
+    @_hidden_from_sot
+    def classify(self, *kernel: Any) -> Any:
+        from .kernels import Kernel, Kind, classify
+
+        self._entry  # noqa: B018  (the report has its entry from the first kernel on)
+        problem = f"the kernel {kernel[0]} could not be read"
+        with containing_faults(problem, "Paddle runs it", strict=self.settings.strict):
+            return classify(recorder.schema_of, *kernel)
+        return Kernel(Kind.OPAQUE)
+
+    @_hidden_from_sot
+    def compile(self, request: Any) -> None:
+        self._traces.compile(request, self.settings)
+
+    @_hidden_from_sot
+    def compare(self, comparison: Any) -> None:
+        self._traces.compare(comparison)
+
+    def object_to(self, kernel: str) -> None:
+        """A metric or a log may use any op, so only a layer's own are held to strict mode."""
+        frame: Any = inspect.currentframe()
+        while frame and frame.f_code is not paddle.nn.Layer.__call__.__code__:
+            frame = frame.f_back
+        if frame:
+            raise BridgeError(f"{kernel} cannot be offloaded: there is no translator for it")
+
+
+_callbacks = _Callbacks()

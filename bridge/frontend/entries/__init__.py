@@ -1,1 +1,0 @@
-"""The ways by which Paddle runs a program. Each module's `install` hooks one of them."""

@@ -1,0 +1,89 @@
+"""The hooks around the recorder: where traces end, and where memory leaves the barrier."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from paddle_bridge import flags
+from paddle_bridge.frontend.eager import host
+from paddle_bridge.frontend.interop import internals
+
+Method = Callable[..., Any]
+
+
+def install() -> None:
+    for members, wrapper in _WRAPPERS.items():
+        for name in members.names:
+            members.wrap(name, wrapper)
+    _hook_optimizer(paddle.optimizer.Optimizer)
+    paddle.optimizer.Optimizer.__init_subclass__ = classmethod(_hook_optimizer)
+    flags.observe(host.follow)
+
+
+def _reading(stock: Method) -> Method:
+    """The barrier would flush too, but it can neither compile nor raise."""
+
+    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not host.recorder:
+            return stock(tensor, *args, **kwargs)
+        return host.recorder.read(stock, tensor, tensor, *args, **kwargs)
+
+    return read
+
+
+def _lending(stock: Method) -> Method:
+    def lend(dense: Any, *args: Any, **kwargs: Any) -> Any:
+        if not host.recorder:
+            return stock(dense, *args, **kwargs)
+        host.recorder.lend(dense, lent := internals.eager_core.DenseTensor())
+        return stock(lent, *args, **kwargs)
+
+    return lend
+
+
+def _exposing(dense_of: Callable[[Any], Any]) -> Callable[[Method], Method]:
+    """An address may be taken before the recorder is switched on, and used afterwards."""
+
+    def wrapper(stock: Method) -> Method:
+        def expose(tensor: Any) -> Any:
+            if isinstance(dense := dense_of(tensor), internals.eager_core.DenseTensor):
+                host.extension().expose(dense)
+            return stock(tensor)
+
+        return expose
+
+    return wrapper
+
+
+def _ending_trace(stock: Method) -> Method:
+    """A step ends where the next begins, so its trace recurs whatever the script reads."""
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        if host.recorder:
+            host.recorder.flush("an optimizer's step ends")
+        return result
+
+    return step
+
+
+def _hook_optimizer(kind: Any, /, **_: Any) -> None:
+    for name in {"step", "minimize"}.intersection(vars(kind)):
+        stock = getattr(kind, name)
+        setattr(kind, name, functools.wraps(stock)(_ending_trace(stock)))
+    for subclass in kind.__subclasses__():
+        _hook_optimizer(subclass)
+
+
+_WRAPPERS: dict[internals.Members, Callable[[Method], Method]] = {
+    internals.tensor_reads: _reading,
+    internals.dense_loans: _lending,
+    internals.dense_address: _exposing(lambda dense: dense),
+    internals.tensor_address: _exposing(lambda x: x.is_dense() and x.get_tensor()),
+    internals.map_fetcher: host.suspended(),
+    internals.iterable_fetcher: host.suspended(),
+}
+NEEDS = (*_WRAPPERS, internals.eager_core, internals.sot)
+LOSS = "dygraph stays with Paddle"

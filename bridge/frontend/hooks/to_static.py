@@ -1,0 +1,45 @@
+"""The hook on `paddle.jit.to_static`, in both its modes, and on `paddle.jit.load`.
+
+Paddle's own programs are never changed, so `paddle.jit.save` writes what it always did.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddle_bridge import flags
+from paddle_bridge.frontend.interop import internals
+from paddle_bridge.frontend.interop.internals import autograd, program_layer, sot
+from paddle_bridge.frontend.to_static.backward_errors import raising_the_original
+
+NEEDS = (
+    *internals.PIR,
+    *(autograd, program_layer, sot, internals.program_layer_caches, internals.runnable_program),
+)
+LOSS = "to_static stays with Paddle"
+
+
+def install() -> None:
+    sot.eval_frame_skip_file_prefix((str(Path(flags.__file__).parent),))
+    for name in autograd.names:
+        autograd.wrap(name, raising_the_original)
+    program_layer.override(run_impl)
+
+
+def run_impl(layer: Any, inputs: list[Any], parameters: list[Any], attributes: Any) -> Any:
+    settings, stock = flags.current(), program_layer.run_impl
+    if not settings.enabled:
+        return stock(layer, inputs, parameters, attributes)
+    differentiate = (
+        layer.training
+        and paddle.is_grad_enabled()
+        and not all(tensor.stop_gradient for tensor in (*parameters, *inputs))
+    )
+    key = (settings, layer.training, differentiate)
+    runners = vars(layer).setdefault("_bridge_runners", {})
+    if key not in runners:
+        from paddle_bridge.frontend.to_static.runners import runner_for
+
+        runners[key] = runner_for(layer, differentiate, stock, settings)
+    return runners[key](layer, inputs, parameters, attributes)

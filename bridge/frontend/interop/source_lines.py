@@ -1,0 +1,23 @@
+"""Finds the line of the user's code that made an op."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddle_bridge import flags
+
+FRAMEWORK_FOLDERS = tuple(f"{Path(m.__file__ or '').parent}/" for m in (paddle, flags))
+_FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
+
+
+def source_line(attrs: Mapping[str, Any]) -> str | None:
+    """Returns the innermost frame that is the user's, from an op's attributes."""
+    stack = attrs.get("op_callstack") or ()  # has each frame's place, and then its code
+    for place, code in reversed(list(itertools.pairwise([*stack, ""]))):
+        if (frame := _FRAME.match(place)) and not frame[1].startswith(FRAMEWORK_FOLDERS):
+            return f"{frame[1]}:{frame[2]}: {code.strip()}"
+    return None

@@ -1,0 +1,1 @@
+"""Reads Paddle's programs, in either IR, as op records, and rewrites them with engine ops."""

@@ -1,0 +1,96 @@
+"""Offloads a program: partitions it, compiles its clusters, and puts engine ops in their place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from paddle_bridge.diagnostics.entries import Fallback, Part
+from paddle_bridge.frontend.interop.source_lines import source_line
+from paddle_bridge.ir import Graph
+from paddle_bridge.partition.outline import parts_of
+from paddle_bridge.partition.partitioner import Partitioner
+from paddle_bridge.partition.private_results import private_results
+from paddle_bridge.partition.records import Block, Cluster, OpRecord, Role
+from paddle_bridge.partition.translate import build_graph
+from paddle_bridge.runtime.compiler import Compiler
+from paddle_bridge.runtime.segment import Segment
+from paddle_bridge.runtime.source import Source
+
+# A veto sees a block's declined ops, and may give a reason to leave all the rest as well.
+Veto: TypeAlias = Callable[[Mapping[OpRecord, str]], str | None]
+
+
+class Offloaded(NamedTuple):
+    segments: Mapping[Cluster, Segment]  # which must live as long as the program may run
+    fallbacks: Sequence[Fallback]
+    parts: Sequence[Part] = ()
+
+
+def offload(block: Block, compiler: Compiler, veto: Veto = lambda declined: None) -> Offloaded:
+    """Rewrites the block and those inside it, and enters the outcome in the report.
+
+    After a veto or a fault the program may be partly rewritten, and must be discarded.
+    """
+    compute = [record for record in block.records if record.role is Role.COMPUTE]
+    try:
+        result = _offload(block, compute, compiler, veto)
+    except Exception:
+        compiler.report((), _fallbacks(dict.fromkeys(compute, "the bridge failed on this program")))
+        raise
+    named = (([op.name for op in c.ops], segment) for c, segment in result.segments.items())
+    compiler.report(named, result.fallbacks, result.parts)
+    return result
+
+
+def _offload(top: Block, compute: Sequence[OpRecord], compiler: Compiler, veto: Veto) -> Offloaded:
+    segments: dict[Cluster, Segment] = {}
+    fallbacks: list[Fallback] = []
+    parts: Sequence[Part] = ()
+    for block in (blocks := [top]):
+        partitioner = Partitioner(block.records, compiler.settings, is_body=block is not top)
+        order, graphs = partitioner.run(compiler.backend.options.device_library)
+        declined = {r: partitioner.declined[r] for r in block.records if r in partitioner.declined}
+        if reason := veto(partitioner.declined):
+            own = declined if block is top else {}
+            return Offloaded({}, _fallbacks(dict.fromkeys(compute, reason) | own))
+        if graphs:
+            segments |= (compiled := _compile(block, graphs, partitioner, compiler))
+            block.rewrite(order, compiled)
+            parts = parts_of(order) if block is top else parts
+        entered = [record for record in declined if record.bodies]
+        blocks += [read() for record in entered for read in record.bodies]
+        fallbacks += _fallbacks(declined, entered)
+    return Offloaded(segments, fallbacks, parts)
+
+
+def _compile(
+    block: Block, graphs: Mapping[Cluster, Graph], partitioner: Partitioner, compiler: Compiler
+) -> dict[Cluster, Segment]:
+    private = private_results(block.records)
+    segments = {}
+    for cluster, graph in graphs.items():
+        # Paddle's ops would draw masks of their own, and so cannot be the reference for those.
+        has_reference = compiler.settings.check and not graph.draws
+        source = Source(
+            build=functools.partial(build_graph, cluster, partitioner.constants),
+            inputs=partitioner.specs(cluster),
+            fallback=block.fallback(cluster),
+            reads_private=any(variable.storage in private for variable in cluster.inputs),
+            reference=block.reference(cluster) if has_reference else None,
+        )
+        segments[cluster] = compiler.segment(source, graph)
+    return segments
+
+
+def _fallbacks(
+    reasons: Mapping[OpRecord, str], entered: Container[OpRecord] = ()
+) -> list[Fallback]:
+    """Lists the ops, and those in their bodies, unless a body was `entered` and lists its own."""
+    fallbacks = []
+    for record, reason in reasons.items():
+        inner = () if record in entered else record.nested
+        fallbacks += [Fallback(record.name, reason, source_line(record.attrs))]
+        fallbacks += [Fallback(name, f"inside {record.name}") for name in inner]
+    return fallbacks

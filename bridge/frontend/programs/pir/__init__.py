@@ -1,0 +1,1 @@
+"""Reads and rewrites programs in PIR, which is Paddle's default IR."""

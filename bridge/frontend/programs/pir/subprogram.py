@@ -1,0 +1,134 @@
+"""Copies some ops of a PIR block into a program of their own, and runs that with Paddle."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from paddle_bridge.frontend.interop.internals import (
+    core,
+    fetch_list,
+    pir,
+    pir_executor,
+    pir_guard,
+    pir_ops,
+)
+from paddle_bridge.frontend.interop.process_state import (
+    BUILDING,
+    IN_ORDER,
+    PLAIN_LAYOUTS,
+    holding_flags,
+)
+from paddle_bridge.frontend.programs.subprogram import Subprogram, loaded, store
+from paddle_bridge.ir.evaluate import Array
+from paddle_bridge.ir.weights import Weight
+from paddle_bridge.partition.records import Cluster, Variable
+
+from .program import deserialized, editing, serialized
+from .reader import PirReader
+
+_AS_PIR = {"FLAGS_enable_pir_in_executor": True}  # a Predictor has PIR even in an old-IR process
+
+
+class PirSubprogram(Subprogram):
+    """Most are never run, so all but copying the ops waits for the first call."""
+
+    def __init__(self, block: PirReader, cluster: Cluster, wanted: Sequence[Variable]) -> None:
+        """It gives the `wanted` variables, each as it is right after the op that writes it."""
+        super().__init__(len(cluster.inputs), len(cluster.outputs))
+        copy = _Copy(block, cluster)
+        ops = copy.program.global_block().ops
+        places = {op.id(): i for i, op in enumerate(ops, -len(ops))}  # counted from the end
+        self._program: Any = copy.program  # or its serial form
+        self._feeds = copy.feeds
+        self._fetches = [
+            (places[op.id()], result) for op, result in map(copy.makers.__getitem__, wanted)
+        ]
+        self._executor: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Paddle's serial form loses a block's arguments, so they become `data` ops."""
+        program = self._program.clone()
+        block = program.global_block()
+        with editing(program):
+            for name, value in block.kwargs().items():
+                pir.set_insertion_point(block.ops[0])
+                data = pir_ops.data(name, value.shape, value.dtype, core.Place())
+                value.replace_all_uses_with(data)
+        return vars(self) | {"_program": serialized(program)}
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        feed = {
+            name: arrays[source] if isinstance(source, int) else source.array
+            for name, source in self._feeds.items()
+        }
+        with holding_flags(_AS_PIR | PLAIN_LAYOUTS | IN_ORDER):
+            if self._executor is None:
+                self._prepare()
+            with self._lock:
+                store(self._scope, feed)
+                tensors = fetch_list.move_to_list(self._executor.run(list(feed), False))
+                return list(map(loaded, tensors[: len(self._fetches)]))
+
+    def _prepare(self) -> None:
+        with BUILDING:
+            if self._executor is not None:
+                return
+            stored = isinstance(self._program, bytes)
+            program = deserialized(self._program) if stored else self._program.clone()
+            ops = program.global_block().ops
+            with editing(program):
+                for column, (op, result) in enumerate(self._fetches):
+                    pir.set_insertion_point_after(ops[op])
+                    fetch = pir_ops.fetch(ops[op].result(result), f"out{column}", column)
+                    fetch.persistable = True
+            place = core.Place()
+            place.set_place(paddle.CPUPlace())
+            self._scope, self._lock = core.Scope(), threading.Lock()  # for one call at a time
+            for name in self._feeds:
+                self._scope.var(name).get_tensor()
+            plan = pir_executor.Plan([pir_executor.Job("default")], {"default": program})
+            self._executor = pir_executor.StandaloneExecutor(place, plan, self._scope)
+
+
+class _Copy:
+    """A new program with a cluster's ops, and the constants and lists that they read."""
+
+    def __init__(self, block: PirReader, cluster: Cluster) -> None:
+        self.program = pir.Program()
+        self.feeds: dict[str, int | Weight] = {}  # by name: an input's position, or a weight
+        self.makers: dict[Variable, tuple[Any, int]] = {}  # the op, and which of its results
+        self._block, self._mapping = block, pir.IrMapping()
+        self._positions = {v.storage: i for i, v in enumerate(cluster.inputs + cluster.state)}
+        self._latest: dict[Variable, Any] = {}  # the newest value of each storage
+        with pir_guard.program_guard(self.program):
+            for record in cluster.ops:
+                for op in block.ops_of(record):
+                    self._clone(op)
+
+    def _clone(self, op: Any) -> None:
+        for value in op.operands_source():
+            if value.initialized() and op.name() != "builtin.split":
+                self._provide(value)
+        new = op.clone(self._mapping, pir.CloneOptions(False, True, True))
+        for i, old in enumerate(op.results()):
+            if old.initialized() and (variable := self._block.variable(old)):
+                self._latest[variable.storage], self.makers[variable] = new.result(i), (new, i)
+
+    def _provide(self, value: Any) -> None:
+        """Makes the next op read the newest contents, so that Paddle keeps it in its place."""
+        variable = self._block.variable(value)
+        if variable is None:  # a list of tensors
+            return self._clone(value.get_defining_op())
+        storage = variable.storage
+        if storage not in self._latest:
+            source = self._positions.get(storage, self._block.weights.get(storage))
+            if source is None:  # a constant
+                return self._clone(value.get_defining_op())
+            self.feeds[name := f"in{len(self.feeds)}"] = source
+            self._latest[storage] = self.program.global_block().add_kwarg(name, value.type())
+        self._mapping.add(value, self._latest[storage])
+        return None

@@ -1,0 +1,44 @@
+"""Paddle's own ops for a segment, as a program of their own. They run the calls that it cannot."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_bridge.frontend.interop.internals import dense_tensor
+from paddle_bridge.ir.evaluate import Array
+
+
+class Subprogram(abc.ABC):
+    """Takes a segment's inputs and then its state, and gives its outputs and then its new state."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self._inputs, self._outputs = inputs, outputs
+
+    @abc.abstractmethod
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        """Works on copies of the arrays, and ignores any that follow the state."""
+
+    def fallback(self, arrays: Sequence[Array]) -> list[Array]:
+        """Stands in for the engine. Like it, this writes no state unless every op succeeds."""
+        results = self.run(arrays)
+        updates = list(zip(arrays[self._inputs :], results[self._outputs :], strict=False))
+        if any((old.dtype, old.shape) != (new.dtype, new.shape) for old, new in updates):
+            return results  # the engine op puts the extra ones in place of its state
+        for old, new in updates:
+            old[...] = new
+        return results[: self._outputs]
+
+
+def store(scope: Any, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        scope.var(name).get_tensor().set(array, paddle.CPUPlace())
+
+
+def loaded(tensor: Any) -> Array:
+    """Paddle leaves some results unallocated, such as batch norm's reserve space."""
+    return np.array(tensor) if dense_tensor.is_initialized(tensor) else np.zeros(0, np.float32)

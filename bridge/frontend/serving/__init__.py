@@ -1,0 +1,1 @@
+"""Compiles saved inference models, and serves them through Paddle's Predictor."""

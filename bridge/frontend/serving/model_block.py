@@ -1,0 +1,132 @@
+"""A served model's program, whose parameters are constants: only its Predictor can reach them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paddle_bridge.frontend.programs.pir.block import PirBlock
+from paddle_bridge.ir.weights import Weight
+from paddle_bridge.partition.records import (
+    Cluster,
+    OpRecord,
+    Role,
+    Slot,
+    Variable,
+    spec_of,
+    variables,
+)
+from paddle_bridge.runtime.segment import Segment
+from paddle_bridge.runtime.source import InputSpec
+
+_PARAMETER = "builtin.parameter"
+
+
+class ModelBlock(PirBlock):
+    def __init__(
+        self,
+        program: Any,
+        weights: Mapping[str, Weight],
+        body: Any = None,
+        outer: ModelBlock | None = None,
+    ) -> None:
+        super().__init__(program, body, outer)
+        for record in self.records:
+            self._drop_unread_results(record)
+            self._spare_what_bodies_only_read(record)
+            record.attrs = {name: a for name, a in record.attrs.items() if _is_plain(a)}
+        if outer:
+            self._inherit_weights(outer)
+        else:
+            self._freeze(weights)
+
+    def _read_body(self, body: Any) -> ModelBlock:
+        return ModelBlock(self._program, {}, body, self)
+
+    def overwritten(self) -> set[Variable]:
+        return {v.storage for r in self.records if r.role is not Role.SOURCE for v in r.writes}
+
+    def _freeze(self, weights: Mapping[str, Weight]) -> None:
+        overwritten = self.overwritten()
+        for record in self.records:
+            if record.name == _PARAMETER:
+                [variable] = record.writes
+                weight = weights.get(self._ops[record][0].str_attr("parameter_name"))
+                if weight is None or variable.storage in overwritten:
+                    continue
+                if variable.spec == spec_of(
+                    weight.array.dtype.name, weight.array.shape
+                ) and isinstance(variable.spec, InputSpec):
+                    record.role, record.attrs = Role.CONSTANT, {"weight": weight}
+                    self.weights[variable] = weight
+
+    def _inherit_weights(self, outer: ModelBlock) -> None:
+        """Each gets a record that stands for no op of this block."""
+        for outside, variable in self.captured.items():
+            if (weight := outer.weights.get(outside)) is not None:
+                self.weights[variable] = weight
+                outputs, attrs = {"out": variable}, {"weight": weight}
+                self._ops[OpRecord(_PARAMETER, -1, Role.CONSTANT, {}, outputs, attrs)] = []
+
+    def _spare_what_bodies_only_read(self, record: OpRecord) -> None:
+        """What a loop starts from or a body hands on may be overwritten under another name."""
+        if not record.bodies:
+            return
+        op = self._ops[record][0]
+        exposed: set[Variable | None] = {
+            v.storage for v in variables(*map(self.slot, op.operands_source()))
+        }
+        for body in map(self._read_body, op.blocks()):
+            changed = body.overwritten()
+            for inner in body.records:
+                if inner.role is Role.STRUCTURE or (inner.unsupported_reason and not inner.bodies):
+                    changed.update(v.storage for v in inner.reads)
+            exposed.update(outside for outside, v in body.captured.items() if v in changed)
+        spared = [v for v in record.reads if v.storage.persistent and v.storage not in exposed]
+        record.outputs = {name: slot for name, slot in record.outputs.items() if slot not in spared}
+
+    def _drop_unread_results(self, record: OpRecord) -> None:
+        """Those after the first are for gradients, and older releases declared other shapes."""
+
+        def matters(slot: Slot) -> bool:
+            if not isinstance(slot, Variable) or not self._values[slot].use_empty():
+                return True
+            return slot.alias_of is not None and not _only_reads_statistics(record)
+
+        if not record.unsupported_reason:
+            results = enumerate(record.outputs.items())
+            record.outputs = {name: slot for i, (name, slot) in results if i == 0 or matters(slot)}
+
+    def rewrite(
+        self, order: Sequence[OpRecord | Cluster], segments: Mapping[Cluster, Segment]
+    ) -> None:
+        for record in self.records:
+            if "weight" in record.attrs:
+                record.role = Role.SOURCE  # until `drop_unread_parameters`
+        super().rewrite([x for x in order if isinstance(x, Cluster) or self._ops[x]], segments)
+        # Paddle's Predictor takes other sizes than a model was saved with. So must later variants.
+        for variable in (v for c in segments for record in c.ops for v in record.writes):
+            if isinstance(spec := variable.spec, InputSpec):
+                variable.spec = spec._replace(shape=(None,) * len(spec.shape))
+
+    def drop_unread_parameters(self) -> set[str]:
+        """Returns those that remain. Paddle refuses a model without any, so the smallest stays."""
+        parameters = [op for op in self._block.ops if op.name() == _PARAMETER]
+        unread = [op for op in parameters if op.result(0).use_empty()]
+        for op in sorted(unread, key=lambda op: math.prod(op.result(0).shape))[1:]:
+            self._block.remove_op(op)
+        return {op.str_attr("parameter_name") for op in self._block.ops if op.name() == _PARAMETER}
+
+
+def _is_plain(attribute: object) -> bool:
+    """Records go into the disk cache, which cannot hold Paddle's objects, such as a place."""
+    return not type(attribute).__module__.startswith("paddle.")
+
+
+def _only_reads_statistics(record: OpRecord) -> bool:
+    """Batch norm declares that it overwrites them even then."""
+    attrs = record.attrs
+    return record.name in ("batch_norm", "batch_norm_") and bool(
+        attrs["use_global_stats"] or (attrs["is_test"] and not attrs["trainable_statistics"])
+    )

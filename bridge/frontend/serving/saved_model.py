@@ -1,0 +1,178 @@
+"""Reads the model that a Predictor's config names, and checks that its two files fit each other."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from paddle_bridge.errors import Declined
+from paddle_bridge.frontend.interop.internals import pir, protos, saved_program
+from paddle_bridge.frontend.programs.pir.program import deserialized
+from paddle_bridge.ir.evaluate import Array
+
+_VarType = protos.VarType
+_NUMPY_TYPES = {
+    _VarType.BOOL: "bool",
+    _VarType.INT8: "int8",
+    _VarType.UINT8: "uint8",
+    _VarType.INT16: "int16",
+    _VarType.INT32: "int32",
+    _VarType.INT64: "int64",
+    _VarType.FP16: "float16",
+    _VarType.BF16: "uint16",
+    _VarType.FP32: "float32",
+    _VarType.FP64: "float64",
+    _VarType.COMPLEX64: "complex64",
+    _VarType.COMPLEX128: "complex128",
+}
+
+
+class BadModel(RuntimeError, ValueError):
+    """A file is missing or damaged, or belongs to another model. Paddle raises either class."""
+
+
+class Parameter(NamedTuple):
+    header: bytes  # what precedes the elements in the file
+    array: Array
+
+
+class SavedModel:
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        folder = config.model_dir()
+        self._folder = None if config.model_from_memory() or not folder else Path(folder)
+        with self._open(config.prog_file, "__model__") as (self._program_name, file):
+            self.program_bytes = file.read()
+        self.is_json = self.program_bytes.lstrip().startswith(b"{")
+        self.parameters = self._read_parameters()
+
+    @cached_property
+    def program(self) -> Any:
+        """In PIR, with the feeds in the order of the Predictor's input names."""
+        if not self.is_json:
+            pir.register_paddle_dialect()
+            program = pir.translate_to_pir(self._description)
+            block = program.global_block()
+            feeds = [op for op in block.ops if op.name() == "pd_op.feed"]
+            for op in sorted(feeds, key=lambda op: -op.attrs()["col"]):
+                if op.id() != block.ops[0].id():
+                    block.move_op(op, 0)
+            return program
+        with self._parsing():
+            return deserialized(self.program_bytes)
+
+    @cached_property
+    def _description(self) -> Any:
+        with self._parsing():
+            description = saved_program.ProgramDesc(self.program_bytes)
+            if not description.num_blocks():
+                raise ValueError("it is empty")
+        return description
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, OSError) as error:
+            problem = f"{self._program_name} is truncated, or is not a Paddle model"
+            raise BadModel(f"{problem}: {error}") from error
+
+    def _declared_shapes(self) -> dict[str, list[int]]:
+        if self.is_json:
+            ops = self.program.global_block().ops
+            values = (op.result(0) for op in ops if op.name() == "builtin.parameter")
+            return {value.name: value.shape for value in values if value.persistable}
+        kinds = saved_program.VarDesc.VarType
+        blocks = map(self._description.block, range(self._description.num_blocks()))
+        saved = [
+            variable
+            for block in blocks
+            for variable in block.all_vars()
+            if variable.persistable()
+            and variable.type() not in (kinds.FEED_MINIBATCH, kinds.FETCH_LIST, kinds.RAW)
+        ]
+        if any(variable.type() != kinds.DENSE_TENSOR for variable in saved):
+            raise Declined("a parameter is not a dense tensor")
+        return {variable.name(): variable.shape() for variable in saved}
+
+    def _read_parameters(self) -> dict[str, Parameter]:
+        """One file holds them all in the order of their names, or a folder has a file for each."""
+        declared = self._declared_shapes()
+        names = sorted(declared)
+        parameters = {}
+        for group in filter(None, [[name] for name in names] if self._folder else [names]):
+            with self._open(self._config.params_file, group[0]) as (source, file):
+                try:
+                    for name in group:
+                        parameters[name] = _read_parameter(file, name, declared[name])
+                    if file.read(1):
+                        raise BadModel("it has more parameters than the model")
+                except BadModel as error:
+                    why = _first_misfit(parameters, declared) or error
+                    raise BadModel(f"{source} does not fit {self._program_name}: {why}") from None
+        return parameters
+
+    @contextlib.contextmanager
+    def _open(self, setting: Callable[[], str], in_folder: str) -> Iterator[tuple[str, BinaryIO]]:
+        """Yields a name for messages, and the file."""
+        try:
+            text = setting().encode()
+        except UnicodeDecodeError as error:  # the config returns even a buffer as a string
+            text = error.object
+        if self._config.model_from_memory():
+            yield f"the buffer given as {setting.__name__}", io.BytesIO(text)
+            return
+        path = self._folder / in_folder if self._folder else Path(os.fsdecode(text))
+        try:
+            with path.open("rb") as file:
+                yield str(path), file
+        except OSError as error:
+            raise BadModel(f"cannot read the model's file {path}: {error.strerror}") from error
+
+
+def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter:
+    truncated = BadModel(f"it is truncated, or ends before the parameter {name}")
+    header = file.read(20)
+    if len(header) < 20:
+        raise truncated
+    version, sequence_levels, tensor_version, length = struct.unpack("<IQII", header)
+    if version or tensor_version or sequence_levels or length > 255:
+        raise BadModel(f"it is damaged where the parameter {name} should start")
+    if len(described := file.read(length)) < length:
+        raise truncated
+    try:
+        description = _VarType.TensorDesc.FromString(described)
+    except Exception as error:
+        raise BadModel(f"the description of the parameter {name} is damaged") from error
+    shape = list(description.dims)
+    if math.prod(shape) == 1 and declared in ([], [1]):
+        shape = declared  # releases differ on whether a scalar has an axis
+    if description.data_type not in _NUMPY_TYPES:
+        raise Declined(f"the parameter {name} has a type that NumPy lacks")
+    dtype = np.dtype(_NUMPY_TYPES[description.data_type])
+    # NumPy's own arrays ask for huge pages, which can take twice as long to fill.
+    if len(elements := file.read(size := math.prod(shape) * dtype.itemsize)) < size:
+        raise truncated
+    array = np.frombuffer(elements, dtype)
+    return Parameter(header + described, array.reshape(shape))
+
+
+def _first_misfit(parameters: Mapping[str, Parameter], shapes: Mapping[str, list[int]]) -> str:
+    """Explains a file that ends early or late. A shape alone proves nothing.
+
+    Paddle goes by the stored shapes, and its own quantiser writes others than it declares.
+    """
+    for name, parameter in parameters.items():
+        shape, declared = list(parameter.array.shape), shapes[name]
+        if -1 not in declared and math.prod(shape) != math.prod(declared):
+            return f"the parameter {name} has shape {shape}, but the model needs {declared}"
+    return ""

@@ -1,0 +1,1 @@
+"""These are the tools behind `paddle-bridge explain`, `bench` and `doctor`."""

@@ -1,0 +1,47 @@
+"""The builder collects what making nodes produces on the side: guards, checks and random masks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from . import dims
+from .dims import Dim
+from .graph import Draw, Value, expect
+
+
+@dataclass
+class Builder:
+    guards: dict[Dim, None] = field(default_factory=dict)  # each is assumed not to be negative
+    checks: list[Value] = field(default_factory=list)
+    masks: dict[Value, Draw] = field(default_factory=dict)  # inputs that are new on every run
+    is_bug_compatible: bool = False  # see `ops.registry.is_bug_compatible`
+    drawn: list[Value] = field(default_factory=list)  # masks for the next draws, if made already
+
+
+_builder: ContextVar[Builder] = ContextVar("builder")
+current_builder = _builder.get
+
+
+@contextmanager
+def building() -> Iterator[Builder]:
+    """Makes a new builder the current one for the block."""
+    token = _builder.set(Builder())
+    try:
+        yield _builder.get()
+    finally:
+        _builder.reset(token)
+
+
+def assume_nonnegative(dim: Dim, problem: str) -> None:
+    """Raises if that is false, and leaves a guard for the executor if it is not yet known."""
+    if isinstance(dim, int):
+        expect(dim >= 0, problem)
+    elif not dims.is_nonnegative(dim):
+        current_builder().guards[dim] = None
+
+
+def assume_equal(a: Dim, b: Dim, problem: str) -> None:
+    if a != b:
+        assume_nonnegative(a - b, problem)
+        assume_nonnegative(b - a, problem)

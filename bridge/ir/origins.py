@@ -1,0 +1,40 @@
+"""Each node's provenance: the Paddle ops that it came from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+_OPTIMIZERS = {
+    *("adadelta", "adagrad", "adam", "adamax", "adamw"),
+    *("lamb", "momentum", "rmsprop", "sgd"),
+}
+
+
+class Origin(NamedTuple):
+    """An origin is the Paddle op that a node came from, and its position in its block."""
+
+    op: str
+    position: int
+
+    @property
+    def is_training(self) -> bool:
+        """Says whether the op computes a gradient, or is an optimizer's update."""
+        return "_grad" in self.op or self.op.removesuffix("_") in _OPTIMIZERS
+
+    def __str__(self) -> str:
+        return f"{self.op}#{self.position}"
+
+
+_origins: ContextVar[tuple[Origin, ...]] = ContextVar("origins", default=())
+current_origins = _origins.get
+
+
+@contextmanager
+def originating_from(origins: tuple[Origin, ...]) -> Iterator[None]:
+    """Gives these origins to every node that is made in the block."""
+    token = _origins.set(origins)
+    try:
+        yield
+    finally:
+        _origins.reset(token)

@@ -1,0 +1,1 @@
+"""Lowering turns an optimised graph into a plan: its kernels, layouts, order and buffers."""

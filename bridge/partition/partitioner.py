@@ -1,0 +1,138 @@
+"""Decides which ops the engine takes, by trying their translators, and groups those in clusters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from paddle_bridge import ir
+from paddle_bridge.errors import BridgeError, Declined, report_fault
+from paddle_bridge.flags import Settings
+from paddle_bridge.ir import Graph, dims
+from paddle_bridge.ir.opaque import OpaqueOp
+from paddle_bridge.lowering.library import Library
+from paddle_bridge.passes.pipeline import OPTIONAL_PASSES
+from paddle_bridge.runtime.source import InputSpec
+
+from .clusters import partition
+from .fed_sizes import fed_sizes
+from .private_results import separated
+from .records import Cluster, OpRecord, Role, Variable
+from .translate import Translation, build_graph, constants_of
+
+# Between fallbacks, a cluster with fewer ops and no larger tensor costs less in Paddle than a call
+# of the engine does.
+MIN_BLOCK_OPS, SMALL_TENSOR_ELEMENTS = 3, 1 << 12
+DENIED = "denied by FLAGS_bridge_deny"
+
+
+class Partitioner:
+    """A partitioner works on one block. `declined` ends up with the reason for each fallback."""
+
+    def __init__(self, records: Sequence[OpRecord], settings: Settings, is_body: bool) -> None:
+        self.records, self.settings, self._is_body = records, settings, is_body
+        self.constants = constants_of(records)
+        self.declined: dict[OpRecord, str] = {}
+        # In a body, a fed size is likely a counter, and each of its values would be planned for.
+        self._learnt = {} if is_body else fed_sizes(records)
+
+    def run(self, library: Library) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
+        """Returns the order in which the block is to run, and the graph of each cluster."""
+        self._try_every_op()
+        while True:
+            offloaded = {r for r in self.records if r.role is Role.COMPUTE} - set(self.declined)
+            if reasons := separated(self.records, offloaded):
+                self.declined.update(reasons)
+                continue
+            order = partition(self.records, offloaded)
+            clusters = [item for item in order if isinstance(item, Cluster)]
+            if small := [op for c in clusters if self._is_too_small(c) for op in c.ops]:
+                self.declined.update(dict.fromkeys(small, "too little work between fallbacks"))
+                continue
+            try:
+                return order, {cluster: self._graph(cluster, library) for cluster in clusters}
+            except Declined as declined:  # it needs a kernel, or something outside its cluster
+                culprit = next(r for r in offloaded if r.origin == declined.origin)
+                self._decline(culprit, declined.reason)
+
+    def _graph(self, cluster: Cluster, library: Library) -> Graph:
+        graph = build_graph(cluster, self.constants, self.specs(cluster))
+        require_kernels(graph, library)
+        return graph
+
+    def specs(self, cluster: Cluster) -> list[InputSpec]:
+        specs = (self._learnt.get(v, v.spec) for v in cluster.inputs + cluster.state)
+        return [spec for spec in specs if isinstance(spec, InputSpec)]
+
+    def _try_every_op(self) -> None:
+        translation = Translation(self.constants)
+        with ir.building():
+            for variable, spec in self._learnt.items():
+                sizes = ir.from_dims(translation.symbolic(spec.contents or ()), spec.dtype)
+                translation.values[variable.storage] = sizes.reshape(
+                    translation.symbolic(spec.shape)
+                )
+            for record in self.records:
+                if record.role is not Role.COMPUTE:
+                    continue
+                if is_denied(record.name, self.settings):
+                    self.declined[record], record.bodies = DENIED, ()
+                else:
+                    self._try(translation, record)
+                if record in self.declined:
+                    for variable in record.writes:
+                        translation.values.pop(variable.storage, None)
+
+    def _try(self, translation: Translation, record: OpRecord) -> None:
+        try:
+            translation.apply(record)
+        except Declined as declined:
+            self._decline(record, declined.reason)
+        except Exception as error:
+            what = f"translating {record.name} failed"
+            report_fault(what, error, "Paddle runs that op", strict=self.settings.strict)
+            self.declined[record] = f"its translator failed: {error!r}"
+        else:
+            for variable in record.writes:
+                self._learn(variable, translation.values[variable.storage])
+
+    def _learn(self, variable: Variable, value: ir.Value) -> None:
+        """A later cluster may read this. Tensors of sizes stay usable as sizes there."""
+        elements = ir.known_elements(value) if value.dtype.is_integer and value.rank <= 1 else None
+
+        def static(sizes: Sequence[ir.Dim]) -> tuple[int | None, ...]:
+            return tuple(size if isinstance(size, int) else None for size in sizes)
+
+        usable = elements is not None and value.dtype.is_signed and value.dtype.itemsize >= 4
+        contents = static(elements) if elements and usable else None
+        self._learnt[variable] = InputSpec(value.dtype, static(value.shape), contents)
+
+    def _decline(self, record: OpRecord, reason: str) -> None:
+        if self.settings.strict:
+            raise BridgeError(f"{record.name} cannot be offloaded: {reason}")
+        self.declined[record] = reason
+
+    def _is_too_small(self, cluster: Cluster) -> bool:
+        among_fallbacks = self.declined or self._is_body
+        if not among_fallbacks or self.settings.strict or len(cluster.ops) >= MIN_BLOCK_OPS:
+            return False
+        specs = (v.spec for record in cluster.ops for v in (*record.reads, *record.writes))
+        shapes = (spec.shape for spec in specs if isinstance(spec, InputSpec))
+        sizes = (dims.product(dims.TYPICAL_SIZE if n is None else n for n in s) for s in shapes)
+        return all(dims.estimate(size) <= SMALL_TENSOR_ELEMENTS for size in sizes)
+
+
+def require_kernels(graph: Graph, library: Library) -> None:
+    """Raises Declined for an op that no loop can stand in for."""
+    for node in graph.nodes:
+        if isinstance(node.op, OpaqueOp) and library.request(node) is None:
+            dtype = node.operands[0].dtype
+            raise Declined(f"this device has no kernel for a {dtype} {node.op}", node.origins[0])
+
+
+def is_denied(op: str, settings: Settings) -> bool:
+    return _plain(op) in map(_plain, settings.deny - set(OPTIONAL_PASSES))
+
+
+def _plain(op: str) -> str:
+    """Denying an op denies its in-place form, whichever way it is written."""
+    return op.removeprefix("pd_op.").removesuffix("_")

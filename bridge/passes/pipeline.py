@@ -1,0 +1,118 @@
+"""The pipeline is every pass, in the order in which they run, for all devices."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from paddle_bridge.ir import Graph, Node, Origin
+from paddle_bridge.ir.verify import verify
+from paddle_bridge.ir.weights import has_weights
+from paddle_bridge.lowering.builtin import BUILTIN
+from paddle_bridge.lowering.library import Library
+
+from .constants import fold_constants
+from .cross_entropy import fuse_cross_entropy
+from .decompose import decompose
+from .epilogues import EPILOGUES
+from .fuse_inference import LAYERS, MATCHED_OPS
+from .pooling import simplify_pooling
+from .precision import narrow_attention, narrow_products
+from .recomputation import recompute
+from .simplify import simplify
+
+
+@dataclass(frozen=True)
+class Options:
+    """These are all that compiling depends on, besides the graph."""
+
+    device_library: Library
+    bfloat16: bool = False
+    # This has names of passes and kernels to do without, and Paddle ops to run as loops.
+    skip: frozenset[str | Origin] = frozenset()
+    dump: bool = False
+
+    def skipping(self, *more: str | Origin) -> Options:
+        return replace(self, skip=self.skip.union(more))
+
+    @cached_property
+    def library(self) -> Library:
+        """Returns the kernels that the plan may call."""
+        return Library(self.device_library.without(self.skip), BUILTIN)
+
+    def has_kernel(self, node: Node) -> bool:
+        return self.library.request(node) is not None and self.skip.isdisjoint(node.origins)
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graph, Options], Graph]
+    is_optional: bool = True  # whether FLAGS_bridge_deny can skip it
+    needs_weights: bool = False  # it is for graphs with constant weights, as in a served model
+    needs_bfloat16: bool = False
+
+
+def _alone(rewrite: Callable[[Graph], Graph]) -> Callable[[Graph, Options], Graph]:
+    return lambda graph, options: rewrite(graph)
+
+
+def _decompose(graph: Graph, options: Options) -> Graph:
+    return decompose(graph, keep=options.has_kernel)
+
+
+def _decompose_for_layers(graph: Graph, options: Options) -> Graph:
+    return decompose(graph, keep=lambda node: node.op in MATCHED_OPS or options.has_kernel(node))
+
+
+def _narrow_attention(graph: Graph, options: Options) -> Graph:
+    return narrow_attention(graph, options.has_kernel)
+
+
+def _narrow_products(graph: Graph, options: Options) -> Graph:
+    return narrow_products(graph, options.has_kernel)
+
+
+PIPELINE = [
+    Pass("hand_written_loss", _alone(fuse_cross_entropy)),
+    Pass("pooling", _alone(simplify_pooling)),
+    Pass("decompose", _decompose_for_layers, is_optional=False, needs_weights=True),
+    Pass("simplify", _alone(simplify), needs_weights=True),
+    Pass("constants", _alone(fold_constants), needs_weights=True),
+    Pass("layers", _alone(LAYERS), needs_weights=True),
+    Pass("constants", _alone(fold_constants), needs_weights=True),
+    Pass("narrow_attention", _narrow_attention, is_optional=False, needs_bfloat16=True),
+    Pass("decompose", _decompose, is_optional=False),
+    Pass("simplify", _alone(simplify)),
+    Pass("epilogues", _alone(EPILOGUES)),
+    Pass("decompose", _decompose, is_optional=False),
+    Pass("narrow_products", _narrow_products, is_optional=False, needs_bfloat16=True),
+    Pass("constants", _alone(fold_constants), needs_weights=True, needs_bfloat16=True),
+    Pass("recomputation", lambda graph, options: recompute(graph, options.library)),
+]
+OPTIONAL_PASSES = list(dict.fromkeys(each.name for each in PIPELINE if each.is_optional))
+
+
+def optimize(graph: Graph, options: Options) -> Graph:
+    """Runs the pipeline. The result has only primitives, and fused ops that have a kernel."""
+    is_served = has_weights(graph)
+    shown = _dump("as translated", graph, None) if options.dump else None
+    for each in PIPELINE:
+        if (
+            (each.is_optional and each.name in options.skip)
+            or (each.needs_weights and not is_served)
+            or (each.needs_bfloat16 and not options.bfloat16)
+        ):
+            continue
+        graph = each.run(graph, options)
+        shown = _dump(f"after {each.name}", graph, shown) if options.dump else None
+    verify(graph)
+    return graph
+
+
+def _dump(when: str, graph: Graph, before: str | None) -> str:
+    text = str(graph)
+    print(f"== {when}: unchanged" if text == before else f"== {when}\n{text}", file=sys.stderr)
+    return text

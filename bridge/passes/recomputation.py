@@ -1,0 +1,103 @@
+"""Lowers a plan's peak of memory, by computing some values twice instead of keeping them.
+
+Training keeps a layer's result for one gradient and its activation for another. The activation can
+be had again from the result, mostly in a loop that reads the result anyway.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from typing import NamedTuple
+
+from paddle_bridge.codegen.storage import elements_in
+from paddle_bridge.ir import Graph, Node, Value, sources, views
+from paddle_bridge.ir.elementwise import Elementwise
+from paddle_bridge.lowering.library import Library
+from paddle_bridge.lowering.steps import stored_values
+
+from .rewrite import Replacement, rewrite
+
+MIN_ELEMENTS = 1 << 16
+
+
+class Recomputation(NamedTuple):
+    peak: int  # the position of the node at which the most memory is in use
+    values: set[Value]  # up to there, those that later nodes are to compute for themselves
+
+
+def choose(graph: Graph, library: Library) -> Recomputation:
+    """A value qualifies if it needs just one large tensor, which is kept in any case."""
+    stored = stored_values(graph, library.requests(graph), graph.results)
+    lives = _lives(graph, stored)
+    peak = _peak(graph, lives)
+    kept = {value for value, (first, last) in lives.items() if first <= peak < last}
+    kept.update(graph.inputs)
+    results = set(graph.results)
+    needs: dict[Value, frozenset[Value]] = {}
+    values = set()
+    for node in graph.nodes[: peak + 1]:
+        behind = frozenset().union(*(needs[x] for x in node.operands))
+        for value in node.outputs.values():
+            large = [x for x in behind if 4 * elements_in(x) > elements_in(value)]
+            pays = len(large) <= 1 and kept.issuperset(large) and elements_in(value) >= MIN_ELEMENTS
+            if _is_cheap(node) and value not in results and (pays or value not in stored):
+                values.add(value)
+            needs[value] = behind if value in values else frozenset([value])
+    return Recomputation(peak, values if values & kept else set())
+
+
+def recompute(graph: Graph, library: Library) -> Graph:
+    peak, values = choose(graph, library)
+    if not values:
+        return graph
+    old_nodes = ((i, node) for i, node in enumerate(graph.nodes) if node.op is not sources.INPUT)
+    repeatable: set[Node] = set()
+
+    @functools.cache
+    def again(value: Value) -> Value:
+        """It counts as its reader's work, or loop fusion would move it back to the original."""
+        node = value.node
+        if node not in repeatable:
+            return value
+        return node.op.node(*map(again, node.operands), **node.attrs).out
+
+    def visit(node: Node, _: Counter[Value]) -> Replacement | None:
+        position, old = next(old_nodes)
+        if position > peak:
+            return node.with_inputs([value and again(value) for value in node.inputs]).outputs
+        if not values.isdisjoint(old.outputs.values()):
+            repeatable.add(node)
+        return None
+
+    return rewrite(graph, visit)
+
+
+def _is_cheap(node: Node) -> bool:
+    return isinstance(node.op, Elementwise | views.View) or node.op in (sources.FULL, sources.INDEX)
+
+
+def _lives(graph: Graph, stored: set[Value]) -> dict[Value, list[int]]:
+    """For each stored value, the positions of the node that makes it and the last that reads it."""
+    lives: dict[Value, list[int]] = {}
+    reads: dict[Value, frozenset[Value]] = {}
+    for position, node in enumerate(graph.nodes):
+        behind = frozenset().union(*(reads[x] for x in node.operands))
+        for value in node.outputs.values():
+            reads[value] = frozenset([value]) if value in stored else behind
+            if value in stored:
+                lives[value] = [position, position]
+                for read in behind:
+                    lives[read][1] = position
+    return lives
+
+
+def _peak(graph: Graph, lives: dict[Value, list[int]]) -> int:
+    changes = [0] * len(graph.nodes)
+    for value, (first, last) in lives.items():
+        if value.node.operands:
+            changes[first] += (size := elements_in(value) * value.dtype.itemsize)
+            changes[last] -= size
+    in_use = list(itertools.accumulate(changes, initial=0))
+    return in_use.index(max(in_use)) - 1

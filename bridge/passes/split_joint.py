@@ -1,0 +1,118 @@
+"""Splits a joint graph, which holds a function and its gradients, into forward and backward.
+
+The cut follows the plan of the joint graph. What that plan would store is saved in the plan's own
+layout, and what it would compute inside loops is recomputed. The two thus cost what it does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from paddle_bridge import ir
+from paddle_bridge.codegen.memory import Strided
+from paddle_bridge.ir import Graph, Node, Value, dims, primitives, sources, views
+from paddle_bridge.lowering.steps import lower
+
+from . import recomputation
+from .pipeline import Options, optimize
+
+
+class Split(NamedTuple):
+    forward: Graph  # gives the results, then the saved values
+    backward: Graph  # takes the cotangents, then the saved inputs, then the saved values
+    saved_inputs: Sequence[int]  # positions among the forward graph's inputs
+
+
+def split_joint(
+    joint: Graph, results: int, cotangents: int, parameters: Collection[int], options: Options
+) -> Split:
+    """Splits a graph whose first outputs are results, and whose last inputs are their cotangents.
+
+    Backward reads the inputs at the positions in `parameters` where they are. It gets a copy of any
+    other that it needs.
+    """
+    joint = optimize(joint, options.skipping("recomputation"))
+    arguments = joint.inputs[: len(joint.inputs) - cotangents]
+    forward = replace(joint, inputs=arguments, outputs=joint.outputs[:results])
+    places = dict(lower(joint, options.library).places)
+    if "recomputation" not in options.skip:
+        for value in recomputation.choose(joint, options.library).values:
+            places.pop(value, None)
+    with ir.building():
+        cut = _Cut(joint, forward, places, {arguments[i] for i in parameters})
+        gradients = cut.rebuild(joint.outputs[results:])
+    saved_inputs = [i for i, value in enumerate(arguments) if value in cut.saved_inputs]
+    inputs = (*joint.inputs[len(arguments) :], *(arguments[i] for i in saved_inputs), *cut.saved)
+    contents = {len(inputs) - len(cut.saved): cut.open_sizes} if cut.open_sizes else {}
+    return Split(
+        replace(forward, outputs=(*forward.outputs, *cut.saved.values())),
+        Graph(inputs, gradients, guards=joint.guards, contents=contents),
+        saved_inputs,
+    )
+
+
+class _Cut:
+    def __init__(
+        self, joint: Graph, forward: Graph, places: Mapping[Value, Strided], parameters: set[Value]
+    ) -> None:
+        # Whatever precedes the last result is forward's too, though only a gradient may read it.
+        end = max((result.node.serial for result in forward.outputs), default=0)
+        later = (node for node in joint.nodes if node.serial > end or not node.operands)
+        reached = set(forward.nodes)
+        self._backward = [node for node in later if node not in reached]
+        self._places, self._parameters = places, parameters
+        self._in_forward: dict[Value, Value] = {}
+        self._in_backward: dict[Value, Value] = {}
+        self.saved_inputs: set[Value] = set()
+        self.saved: dict[Value, Value] = {}  # from an input of backward to an output of forward
+        # Saved values are flat, so their shapes do not tell the open sizes. The first one does.
+        sizes = (dims.symbols(size) for value in forward.inputs for size in value.shape)
+        self.open_sizes = tuple(symbol.dim for symbol in sorted(frozenset().union(*sizes)))
+        if self.open_sizes:
+            self._hand_over(ir.from_dims(self.open_sizes))
+
+    def rebuild(self, gradients: Sequence[Value]) -> tuple[Value, ...]:
+        for node in self._backward:
+            new = node if node.op is sources.INPUT else _rebuilt(node, self._as_in_backward)
+            self._in_backward.update(zip(node.outputs.values(), new.outputs.values(), strict=True))
+        return tuple(map(self._as_in_backward, gradients))
+
+    def _as_in_backward(self, value: Value) -> Value:
+        """Returns what a gradient op reads. As in Paddle, it sees a weight as it is by then."""
+        if value in self._in_backward:
+            return self._in_backward[value]
+        if value in self._parameters:
+            self.saved_inputs.add(value)
+            return value
+        if isinstance(value.node.op, views.View):
+            view = _rebuilt(value.node, self._as_in_backward).out
+            return self._in_backward.setdefault(value, view)
+        return self._as_in_forward(value)
+
+    def _as_in_forward(self, value: Value) -> Value:
+        """Returns the value as the forward pass had it, by saving or by recomputing it."""
+        if value not in self._in_forward:
+            op = value.node.op
+            free = isinstance(op, views.View) or op in (sources.FULL, sources.CONSTANT)
+            if free or (value not in self._places and op is not primitives.GATHER):
+                self._in_forward[value] = _rebuilt(value.node, self._as_in_forward).out
+            else:
+                self._in_forward[value] = self._save(value)
+        return self._in_forward[value]
+
+    def _save(self, value: Value) -> Value:
+        order = self._places[value].order if value in self._places else range(value.rank)
+        laid_out = value.transpose(order)
+        received = self._hand_over(laid_out.reshape([value.size]))
+        return received.reshape(laid_out.shape).transpose(ir.inverse_permutation(order))
+
+    def _hand_over(self, value: Value) -> Value:
+        received = ir.placeholder(f"saved{len(self.saved)}", *value.type)
+        self.saved[received] = value
+        return received
+
+
+def _rebuilt(node: Node, operand: Callable[[Value], Value]) -> Node:
+    return node.with_inputs([value and operand(value) for value in node.inputs])

@@ -1,0 +1,65 @@
+"""A segment's source says what it computes, so that it can be compiled again for other inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from paddle_bridge.ir import DType, Graph
+from paddle_bridge.ir.evaluate import Array
+
+if TYPE_CHECKING:
+    from paddle_bridge.diagnostics.check import Reference
+
+Sizes: TypeAlias = tuple[int | None, ...]
+
+
+class InputSpec(NamedTuple):
+    """What is known of an input while compiling. None stands for any size."""
+
+    dtype: DType
+    shape: Sizes
+    contents: Sizes | None = None  # of an input that itself holds sizes
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{[-1 if size is None else size for size in self.shape]}"
+
+    def exactly(self, array: Array) -> InputSpec:
+        contents = None if self.contents is None else tuple(map(int, array.flat))
+        return InputSpec(DType(array.dtype.name), array.shape, contents)
+
+    def widened_to(self, array: Array) -> InputSpec:
+        """Accepts `array`. Sizes of 0 and 1 are fixed, as they change what ops mean."""
+
+        def widened(expected: Sizes, actual: Sizes) -> Sizes:
+            return tuple(
+                n if n is not None and (n <= 1 or expected[i : i + 1] == (n,)) else None
+                for i, n in enumerate(actual)
+            )
+
+        dtype, shape, contents = self.exactly(array)
+        return InputSpec(
+            dtype, widened(self.shape, shape), contents and widened(self.contents or (), contents)
+        )
+
+
+Fallback: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+
+
+class Source(NamedTuple):
+    """A source can be pickled if its functions can."""
+
+    build: Callable[[Sequence[InputSpec]], Graph]  # raises ValueError for inputs that it declines
+    inputs: Sequence[InputSpec]
+    # This runs Paddle's own ops on a call's arrays. Without it, the caller has to repeat the call.
+    fallback: Fallback | None = None
+    # This says whether an input is in a form of the engine's own, which Paddle could not read.
+    reads_private: bool = False
+    reference: Reference | None = None  # for FLAGS_bridge_check, which otherwise goes by NumPy
+
+    @staticmethod
+    def of(graph: Graph, reads_private: bool = False) -> Source:
+        """Describes a graph that is known to fit whatever it will be given."""
+        shapes = (tuple(n if isinstance(n, int) else None for n in v.shape) for v in graph.inputs)
+        specs = [InputSpec(v.dtype, shape) for v, shape in zip(graph.inputs, shapes, strict=True)]
+        return Source(lambda _: graph, specs, reads_private=reads_private)

@@ -1,0 +1,281 @@
+"""The device's copies, recordings and errors, and Paddle programs on top of them."""
+
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_bridge
+from paddle_bridge import ir
+from paddle_bridge.backends.backend import Variant
+from paddle_bridge.backends.cuda.backend import GpuBackend
+from paddle_bridge.flags import Settings
+from paddle_bridge.ir import DType, dims
+from support import dygraph, host_gpu, models, serving
+from support.graphs import assert_close, check_compiled, trace
+from support.programs import Program, bridged
+
+ROWS = dims.Symbol("rows").dim
+TABLE = np.arange(4, dtype="float32")
+
+
+def _step(weights, labels):
+    ir.check(labels < 0, labels, "labels must not be negative")
+    moved = weights + ir.constant(TABLE.tolist(), DType.float32)
+    return moved, moved.sum(1)
+
+
+STEP = trace(_step, (DType.float32, (ROWS, 4)), (DType.int64, (ROWS,)), updates={0: 0})
+
+
+def inputs(rows, label=1):
+    return [np.zeros((rows, 4), "float32"), np.full(rows, label)]
+
+
+@pytest.fixture
+def backend(gpu):
+    return GpuBackend(Settings(), 2)
+
+
+def test_repeated_sizes_are_replayed_and_see_new_data(backend):
+    compiled, before = backend.compile(STEP), backend.device.replays
+    arrays = inputs(3)
+    for count in range(1, 5):
+        [sums] = compiled.run(arrays)
+        assert (arrays[0] == count * TABLE).all() and (sums == 6 * count).all()
+    assert backend.device.replays - before == 3
+
+
+def test_results_do_not_depend_on_earlier_sizes(backend):
+    compiled = backend.compile(STEP)
+    for rows in (3, 0, 3, 400_000, 3, 5):  # the long one may move the arena
+        check_compiled(compiled, STEP, inputs(rows))
+
+
+def test_what_cannot_be_recorded_is_launched_step_by_step(gpu, backend):
+    compiled, before = backend.compile(STEP), backend.device.replays
+    with gpu.setting("capture_fails", True):
+        check_compiled(compiled, STEP, inputs(3))
+    assert backend.device.replays == before
+
+
+@pytest.mark.parametrize("earlier_runs", [0, 1, 3])
+def test_a_failed_check_writes_nothing(backend, earlier_runs):
+    compiled = backend.compile(STEP)
+    for _ in range(earlier_runs):
+        compiled.run(inputs(3))
+    arrays = inputs(3, label=-7)
+    with pytest.raises(ValueError, match="labels must not be negative, but got -7"):
+        compiled.run(arrays)
+    assert not arrays[0].any()
+    check_compiled(compiled, STEP, inputs(3))
+
+
+def test_running_out_of_memory_leaves_the_weights(gpu, backend):
+    huge = 2**40
+    graph = trace(
+        lambda w: w + ir.exp(ir.iota((huge,), 0).astype(w.dtype) * w).sum(),
+        (DType.float32, (1,)),
+        updates={0: 0},
+    )
+    weight = np.ones(1, "float32")
+    with (
+        gpu.setting("largest_allocation", 2**20),
+        pytest.raises(MemoryError, match="MiB on the GPU"),
+    ):
+        backend.compile(graph).run([weight])
+    assert weight == 1
+    check_compiled(backend.compile(STEP), STEP, inputs(3))
+
+
+def test_constants_and_kept_inputs_are_uploaded_once(gpu, backend):
+    compiled, arrays = backend.compile(STEP), inputs(64)
+    compiled.run(inputs(2))
+    with backend.keeping(arrays[:1]):
+        before = gpu.bytes_uploaded
+        for _ in range(3):
+            compiled.run(arrays)
+        assert gpu.bytes_uploaded - before == 3 * arrays[1].nbytes
+        assert not arrays[0].any()
+    assert (arrays[0] == 3 * TABLE).all()
+
+
+def test_threads_take_turns_and_timing_works(backend):
+    compiled = backend.compile(STEP)
+    compiled.executable.time_steps(True)
+    with ThreadPoolExecutor(4) as pool:
+        sums = list(pool.map(lambda rows: compiled.run(inputs(rows))[0].sum(), range(1, 17)))
+    assert sums == [6 * rows for rows in range(1, 17)]
+    assert sum(compiled.executable.statistics().seconds) > 0
+
+
+def test_a_plan_from_disk_brings_its_kernels(backend):
+    graph = trace(lambda x: ir.argsort(x * 1.25, 2, descending=True), (DType.float32, (2, 9)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GpuBackend, "load", lambda self, plan, kernels: Variant(None, kernels, plan))
+        unloaded = backend.compile(graph)
+    saved = pickle.dumps((unloaded.plan, unloaded.kernels))
+    check_compiled(backend.load(*pickle.loads(saved)), graph, [np.eye(2, 9, dtype="float32")])
+
+
+def test_a_forked_child_is_told_why_it_has_no_gpu(backend):
+    compiled = backend.compile(STEP)
+    if (child := os.fork()) == 0:
+        try:
+            compiled.run(inputs(3))
+        finally:
+            os._exit(0 if "spawn" in str(sys.exc_info()[1]) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_training_matches_paddle_which_sees_current_weights(cudnn, precision):
+    program = models.classifier(models.small_convnet, models.batch(6, 3, 8, 8))
+
+    def train(session):
+        fetched = [session.run() for _ in range(3)]
+        name = min(session.state())
+        tensor = session.scope.find_var(name).get_tensor()
+        tensor.set(np.array(tensor) * 0.5, paddle.CPUPlace())
+        fetched.append(session.run(**models.batch(4, 3, 8, 8)))
+        return [*(x for pair in fetched for x in pair), *session.state().values()]
+
+    expected = train(program.start())
+    with bridged(device="gpu", precision=precision) as activity:
+        actual = train(program.start())
+    assert activity.engine_runs == 4
+    assert {"cudnn.conv", "cudnn.conv_weight_grad", "cublas.matmul"} <= set(activity.kernels)
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair, 1e-4)
+
+
+def test_an_empty_batch_gets_a_plan_without_cudnn(cudnn):
+    images = np.random.default_rng(0).standard_normal((2, 8, 4, 4), "float32")
+    program = Program(lambda x: paddle.nn.functional.max_pool2d(x, 2), {"x": images}, dynamic=True)
+    [expected] = program.start().run()
+    with bridged(device="gpu", precision="tf32") as activity:
+        session = program.start()
+        for count in (2, 0):
+            assert_close(session.run(x=images[:count])[0], expected[:count])
+            assert ("cudnn.max_pool" in activity.kernels) == (count > 0)
+    assert activity.engine_runs == 2
+
+
+def test_an_op_without_a_gpu_kernel_is_left_to_paddle(gpu):
+    def build(x):
+        return paddle.nn.Linear(4, 300)(paddle.nn.LSTM(3, 4)(x)[0]).tanh().sum(-1) * 2
+
+    program = Program(build, {"x": np.ones((4, 5, 3), "float32")})
+    with bridged(strict=False, device="gpu") as activity:
+        [actual] = program.start().run()
+    assert any("rnn" in op and "has no kernel" in why for op, why in activity.fallbacks)
+    assert_close(actual, program.start().run()[0])
+
+
+def test_a_gpu_that_does_not_exist_is_named(gpu):
+    session = Program(lambda x: x + 1, {"x": TABLE}).start()
+    for count, message in {
+        1: "no GPU 3. Choose one from gpu:0 to gpu:0",
+        0: "finds no GPU",
+    }.items():
+        with (
+            gpu.setting("gpus", count),
+            paddle_bridge.enable(device="gpu:3"),
+            pytest.raises(paddle_bridge.BridgeError, match=message),
+        ):
+            session.run()
+
+
+def error_of_opening(preparation=""):
+    """In a process of its own, which has the real runtime."""
+    script = f"""
+import sys, ctypes
+{preparation}
+import paddle_bridge.backends.cuda.backend as gpu
+assert "libcudart" not in open("/proc/self/maps").read()
+try:
+    gpu.GpuBackend(gpu.Settings(), 1)
+except gpu.BridgeError as error:
+    print(error)
+assert not sys.modules.keys() & ("paddle", "llvmlite")
+assert "libdnnl" not in open("/proc/self/maps").read()
+"""
+    return subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_no_build_is_named():
+    message = error_of_opening("sys.modules['paddle_bridge._gpu'] = None")
+    assert "built without GPU support. Run scripts/install-gpu" in message
+
+
+@pytest.mark.skipif(os.access("/proc/driver/nvidia", os.F_OK), reason="there is a driver")
+def test_no_driver_is_named(extension):
+    assert "no NVIDIA driver is installed" in error_of_opening()
+    if host_gpu.STUB_DRIVER.exists():
+        stub = f"ctypes.CDLL({str(host_gpu.STUB_DRIVER)!r})"
+        assert "no NVIDIA driver is installed" in error_of_opening(stub)
+
+
+def test_a_predictor_uploads_its_weights_once(gpu, cudnn, tmp_path):
+    model, x = models.small_convnet(), models.batch(2, 3, 8, 8)["x"]
+    model.eval()
+    expected, stem = model(paddle.to_tensor(x)).numpy(), tmp_path / "model"
+    paddle.jit.save(model, str(stem), [paddle.static.InputSpec([-1, 3, 8, 8])])
+    with bridged(device="gpu") as activity:
+        config = paddle.inference.Config(f"{stem}.json", f"{stem}.pdiparams")
+        predictor = paddle.inference.create_predictor(config)
+        for _ in range(2):
+            before = gpu.bytes_uploaded
+            predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(x)
+            predictor.run()
+            output = predictor.get_output_handle(predictor.get_output_names()[0])
+            assert_close(output.copy_to_cpu(), expected)
+    assert gpu.bytes_uploaded - before == x.nbytes
+    assert "cudnn.conv" in activity.kernels
+
+
+@pytest.mark.parametrize("length", [11, -1])
+def test_a_served_transformer_of_fixed_sizes_has_fused_attention(gpu, cudnn, length, tmp_path):
+    layer, x = paddle.nn.TransformerEncoderLayer(32, 2, 32), serving.normal(2, 11, 32)
+    mask = np.where(serving.normal(2, 1, 1, 11) > -1, 0, -1e4).astype("float32")
+    files = serving.save(serving.Net(layer, layer), tmp_path, [2, length, 32], [2, 1, 1, length])
+    expected = layer(*map(paddle.to_tensor, (x, mask))).numpy()
+    with bridged(device="gpu", precision="bf16") as activity:
+        assert_close(*serving.run(serving.create(files), x, mask), expected, 1e-2)
+    assert ("cudnn.attention" in activity.kernels) == (length > 0)
+
+
+def test_to_static_runs_on_the_gpu_or_says_why_not(gpu):
+    x = paddle.ones([4, 8])
+
+    def gradient(static=True):
+        paddle.seed(0)
+        layer = paddle.nn.Linear(8, 8)
+        call = paddle.jit.to_static(layer, full_graph=True) if static else layer
+        call(x).tanh().sum().backward()
+        return layer.weight.grad.numpy()
+
+    with bridged(device="gpu") as activity:
+        actual = gradient()
+    assert_close(actual, gradient(static=False))
+    assert "cublas.matmul" in activity.kernels
+    with paddle_bridge.enable(device="gpu:3"), pytest.raises(Exception, match="no GPU 3"):
+        gradient()
+
+
+def test_a_recorded_step_runs_on_the_gpu(gpu):
+    def scenario():
+        model, x = dygraph.mlp(), dygraph.tensor(8, 256)
+        optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
+        for weight in (1, 2, 3, 4, 5):
+            (model(x).square().mean() / (weight + 1)).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return model.parameters()
+
+    assert "cublas.matmul" in dygraph.assert_same_as_paddle(scenario, device="gpu").kernels
