@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     problem: str = ""
 
 
-# The worker, which runs one file.
+# The worker runs one file.
 
 
 def cases_in(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
@@ -98,11 +98,11 @@ def work(file: Path, results: Path, only: list[str]) -> None:
         runpy.run_path(str(file), run_name="__main__")
 
 
-# The driver.
+# The driver starts the workers and compares their outcomes.
 
 
 def run_file(file: Path, flag: bool, only: list[str]) -> list[Outcome]:
-    """Gives nothing for a file that this Paddle cannot import."""
+    """Returns the outcomes of a file's tests, or none if this Paddle cannot import it."""
     variables = {"FLAGS_use_bridge": "1" if flag else "", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")

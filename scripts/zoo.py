@@ -68,7 +68,10 @@ def plan(sample: Sample) -> Result:
 
 
 def stages(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
-    """Additions to the result. Each status is the one that stands if the next stage fails."""
+    """Yields additions to the result.
+
+    Each status is the one that stands if the next stage fails.
+    """
     sample = Sample(folder, options.open_batch, options.backward)
     if options.dry_run:
         yield {"status": "crash"}
@@ -146,7 +149,7 @@ def examine(folder: Path, options: argparse.Namespace) -> Result:
 
 
 def work_through(names: list[str], core: int, options: argparse.Namespace) -> None:
-    """On one core, so that the bridge has a single thread, as stock Paddle does."""
+    """Examines the samples on one core, so that the bridge has one thread, as stock Paddle does."""
     os.sched_setaffinity(0, [core])
     with options.results.open("a") as file:
         for name in names:

@@ -17,7 +17,7 @@ def _described(file: Path) -> list[Any]:
 
 
 def _array(meta: Any, rng: np.random.Generator) -> np.ndarray:
-    """The recorded data, or else a stretch of noise with the recorded statistics."""
+    """Returns the recorded data, or else noise with the recorded statistics."""
     if meta.data is not None:
         return np.array(meta.data, meta.dtype).reshape(meta.shape)
     low, high = getattr(meta, "min_val", 0), getattr(meta, "max_val", 1)
@@ -31,7 +31,7 @@ def _array(meta: Any, rng: np.random.Generator) -> np.ndarray:
 
 
 def _comparable_ops() -> Any:
-    """Without dropout, whose masks are not Paddle's, and with batch norm as layers emit it.
+    """Patches Paddle's ops to turn dropout off, and to run batch norm in place as layers do.
 
     The gradient of the samples' batch norm, which is not in place, reads unwritten memory.
     """
@@ -76,13 +76,13 @@ class Sample:
                 self.fetches += [g for g in paddle.static.gradients(loss, floats) if g is not None]
 
     def elements(self) -> int:
-        """In all its tensors: a rough measure of the work."""
+        """Returns the number of elements in all its tensors, as a rough measure of the work."""
         values = (v for op in self.program.global_block().ops for v in op.results())
         dense = (v for v in values if v.initialized() and v.is_dense_tensor_type())
         return sum(abs(math.prod(value.shape)) for value in dense)
 
     def runner(self, jitter: float = 0) -> Any:
-        """A function that runs the program. `jitter` disturbs each float by that share of it."""
+        """Returns a function that runs the program. `jitter` is the relative noise on floats."""
         rng, scope = np.random.default_rng(0), paddle.static.Scope()
         feed = {meta.name: _array(meta, rng) for meta in self.inputs + self.weights}
         for array in feed.values():

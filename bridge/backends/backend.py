@@ -30,7 +30,10 @@ class Variant:
     graph: Graph | None = None  # before the passes, and kept only for FLAGS_bridge_check
 
     def run(self, inputs: Sequence[Array]) -> list[Array] | None:
-        """Returns the outputs, or None if it is not for these inputs. Updates are in place."""
+        """Returns the outputs, or None if the plan does not fit the inputs.
+
+        Updates are in place.
+        """
         outputs: list[Array] | None = self.executable.try_run(inputs)
         return outputs
 

@@ -9,7 +9,10 @@ from .backend import Backend
 
 
 def backend_for(settings: Settings, threads: int) -> Backend:
-    """Imports only what that device needs. Raises BridgeError if it cannot be used."""
+    """Returns the device's backend, importing only what it needs.
+
+    Raises BridgeError if the device cannot be used.
+    """
     if settings.precision == "bf16" and settings.check:
         warn_once("FLAGS_bridge_check compares with Paddle's fp32, so bf16 is not used")
         settings = replace(settings, precision="fp32")

@@ -1,1 +1,1 @@
-"""Loop generation: from elementwise ops, views and reductions to fused, vectorised kernels."""
+"""Generates fused, vectorised loop kernels from elementwise ops, views and reductions."""

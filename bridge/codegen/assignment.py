@@ -1,4 +1,4 @@
-"""One stored value as a loop: its axes, their order, and how a long reduction is cut up."""
+"""Describes one stored value as a loop nest: its axes, their order and a reduction's chunks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ EXACT_ENOUGH_TERMS = 1 << 8  # for one float32 accumulator
 
 
 class Chunks(NamedTuple):
-    """A reduction done in parts of `length` terms, one for each value of `axis`."""
+    """Splits a reduction into chunks of `length` terms, one for each value of `axis`."""
 
     axis: Symbol
     length: Dim
@@ -30,7 +30,10 @@ class Chunks(NamedTuple):
 
 @dataclass(frozen=True)
 class Assignment:
-    """`buffer[address] = value` for all `axes`; or `value` combined over the `reduced` ones."""
+    """An assignment sets `buffer[address] = value` at every position of `axes`.
+
+    With `combine`, it is a reduction of `value` over the `reduced` axes.
+    """
 
     buffer: Buffer
     address: Dim
@@ -59,7 +62,7 @@ class Assignment:
 
 
 def extent(axes: Iterable[Symbol]) -> Dim:
-    """How many iterations a nest of these axes has."""
+    """Returns the trip count of a loop nest over these axes."""
     return dims.product(axis.extent for axis in axes if axis.extent is not None)
 
 
@@ -68,7 +71,7 @@ def loop_axes(index: Shape, order: Iterable[int]) -> tuple[Symbol, ...]:
 
 
 def reading_order(value: Expr, index: Shape) -> list[int]:
-    """The order of axes, outermost first, in which `value`'s largest operand lies in memory."""
+    """Returns the axes, outermost first, in the memory order of `value`'s largest operand."""
     axes = loop_axes(index, range(len(index)))
 
     def importance(load: Expr) -> tuple[int, bool]:
@@ -85,7 +88,7 @@ def reading_order(value: Expr, index: Shape) -> list[int]:
 
 
 def _stride(address: Dim, axis: Symbol | None) -> float:
-    """Over many steps, so that it also makes sense where the address is not linear."""
+    """Returns the mean stride over many steps, which also suits an address that is not linear."""
     steps = 60
 
     def at(position: int) -> int:
@@ -98,7 +101,7 @@ def _stride(address: Dim, axis: Symbol | None) -> float:
 
 
 def runs_along_reduction(axes: Sequence[Symbol], reduced: frozenset[Symbol]) -> bool:
-    """Whether vectors should hold terms of one result, rather than one term of many results."""
+    """Says whether a vector should hold terms of one result, not one term of many results."""
     kept = [axis for axis in axes if axis not in reduced]
     if not kept:
         return True
@@ -107,7 +110,7 @@ def runs_along_reduction(axes: Sequence[Symbol], reduced: frozenset[Symbol]) -> 
 
 
 def reduction_stages(whole: Assignment) -> list[Assignment]:
-    """The reduction itself or, where it is long, partial results and then their combination.
+    """Returns the reduction itself or, if it is long, partial reductions and their combination.
 
     Chunks give threads work and bound the rounding error. They depend only on the sizes, so the
     result does not depend on the number of threads.

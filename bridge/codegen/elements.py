@@ -16,7 +16,7 @@ MAX_UNROLLED_SIDE, MAX_UNROLLED_TERMS = 3, 9
 
 
 def unrolled_terms(node: Node) -> int:
-    """How many terms a reduction has if they are so few that it is written out, and else 0.
+    """Returns the number of terms of a reduction that is short enough to unroll, or else 0.
 
     Small windows then cost no inner loop, and their index arithmetic is hoisted like any other.
     """
@@ -28,14 +28,16 @@ def unrolled_terms(node: Node) -> int:
 
 
 class Elements:
+    """Builds the expressions for elements, inlining every value that is not stored."""
+
     def __init__(self, stored: Mapping[Value, Strided]) -> None:
         self._stored = stored
         self._built: dict[tuple[Value, Shape, Expr], Expr] = {}
         self.origins: set[Origin] = set()  # of the work that the expressions do
-        self.nodes: set[Node] = set()  # that they compute
+        self.nodes: set[Node] = set()  # that the expressions compute
 
     def at(self, value: Value, index: Shape, valid: Expr = TRUE) -> Expr:
-        """`index` is within `value` wherever `valid` holds."""
+        """Returns the element of `value` at `index`, which must be in bounds where `valid` is."""
         key = (value, index, valid)
         if key not in self._built:
             self._built[key] = self._build(value, index, valid)

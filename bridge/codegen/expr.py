@@ -1,4 +1,4 @@
-"""Scalar expressions: the body of a loop. Equal ones are the same object."""
+"""Defines the scalar expressions of a loop body. They are interned: equal ones are one object."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .memory import Buffer
 
 
 class Expr:
-    """`op` is the name of an elementwise primitive, or one of these.
+    """An expression applies `op`, which names an elementwise primitive or is one of these.
 
     | op         | payload   | args                                                  |
     | `constant` | number    |                                                       |
@@ -40,13 +40,13 @@ class Expr:
 
     @property
     def address(self) -> Dim:
-        """Of a load."""
+        """Returns the address that a load reads."""
         address: Dim = self.args[0].payload
         return address
 
     @property
     def is_plain_load(self) -> bool:
-        """A load whose address says all there is to know about what it reads."""
+        """Says whether this is an unmasked load with no data-dependent offset."""
         return self.op == "load" and self.args[1:] == (ZERO, TRUE)
 
 
@@ -62,7 +62,7 @@ ZERO, TRUE = constant(0, DType.int64), constant(True, DType.bool)
 
 
 def load(buffer: Buffer, address: Dim, offset: Expr = ZERO, valid: Expr = TRUE) -> Expr:
-    """Touches no memory where it is not `valid`, and is then unspecified."""
+    """Returns a masked load. Where not `valid`, it touches no memory and its value is undefined."""
     return Expr("load", buffer.dtype, index(address), offset, valid, payload=buffer)
 
 
@@ -71,7 +71,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
 
 
 def apply(op: str, first: Expr, *others: Expr | float) -> Expr:
-    """An op whose operands have the type of the first."""
+    """Applies an elementwise op. Plain numbers take the type of the first operand."""
     args = (
         x if isinstance(x, Expr) else constant(first.dtype.round(x), first.dtype) for x in others
     )
@@ -89,7 +89,7 @@ def both(a: Expr, b: Expr) -> Expr:
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Each distinct expression under `roots`, once, in an order that depends only on them."""
+    """Yields each distinct expression under `roots` once, in a deterministic order."""
     pending = list(roots)[::-1]
     seen: set[Expr] = set()
     while pending:
@@ -105,7 +105,10 @@ def loads(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def rewriter(replace: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
-    """A function that rebuilds expressions, with the parts that `replace` answers for replaced."""
+    """Returns a memoised function that rewrites expressions top-down with `replace`.
+
+    Where `replace` returns None, the expression is rebuilt from its rewritten arguments.
+    """
     done: dict[Expr, Expr] = {}
 
     def rebuild(expr: Expr) -> Expr:

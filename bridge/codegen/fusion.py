@@ -18,7 +18,7 @@ Other = TypeVar("Other")
 
 
 class Group:
-    """Assignments over the same axes, or over just those that its reductions keep.
+    """A group holds assignments over the same axes, or over just those that its reductions keep.
 
     A member reads another's result only at the position where that was just computed.
     """
@@ -36,7 +36,10 @@ class Group:
             self.reduced, self.chunks = member.reduced, member.chunks
 
     def admit(self, new: Assignment, address: Dim, own_address: Dim) -> Assignment | None:
-        """`new` in this group's axes, chosen so that the two addresses agree, if it can join."""
+        """Returns `new` renamed to this group's axes, or None if it cannot join.
+
+        The axes are matched so that the two addresses agree.
+        """
         names = _corresponding_axes(new.axes, address, self.axes, own_address)
         if names is None or len(self.members) >= MAX_MEMBERS:
             return None
@@ -78,7 +81,7 @@ def _corresponding_axes(
 
 
 class Fuser(Generic[Other]):
-    """Takes a plan's work in order, and keeps it ordered while assignments join earlier groups."""
+    """Takes a plan's steps in order, and fuses assignments into earlier groups where it can."""
 
     def __init__(self) -> None:
         self._clock = itertools.count()
@@ -118,7 +121,7 @@ class Fuser(Generic[Other]):
                 self._latest_reader[load.payload] = (group, load.address)
 
     def _candidates(self, new: Assignment) -> Iterator[tuple[Group, Dim, Dim]]:
-        """Groups that produce what `new` reads, latest first; then groups that read the same."""
+        """Yields the groups that produce what `new` reads, latest first, then other readers."""
         producing = [
             (group, load.address, member.address)
             for load in new.loads
@@ -131,6 +134,6 @@ class Fuser(Generic[Other]):
         for load in new.loads:
             if load.payload in self._latest_reader:
                 group, own_address = self._latest_reader[load.payload]
-                # Anything else might move far up, and hold a large result for long.
+                # Anything else might move far up, and lengthen a large result's live range.
                 if new.combine or new.origins & group.members[-1].origins:
                     yield group, load.address, own_address

@@ -1,4 +1,4 @@
-"""The loop IR: what a group computes, with nothing yet said about threads or vectors."""
+"""Defines the loop IR, which says what a group computes but nothing about threads or vectors."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Store(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """One pass over the reduced axes. At each position, all loads come before any store."""
+    """A sweep is one pass over the reduced axes. At each position, all loads precede any store."""
 
     stores: tuple[Store, ...]
     reductions: tuple[Expr, ...]
@@ -37,7 +37,9 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoopKernel:
-    """For each position of the `kept` axes, independently: run the sweeps, then store `results`.
+    """A loop kernel runs its sweeps and then stores `results`, at each position of `kept`.
+
+    The positions are independent.
 
     With `chunks` there is one reduced axis and one sweep, which each chunk makes over its own part.
     """
@@ -71,7 +73,7 @@ class LoopKernel:
 
     @cached_property
     def _accesses(self) -> dict[Buffer, list[tuple[int, Dim | None]]]:
-        """In which sweep and at what address each buffer is read or written."""
+        """Returns, for each buffer, the sweep and the address of each read and write."""
         accesses = defaultdict(list)
         for time, sweep in enumerate((*self.sweeps, Sweep(self.results, ()))):
             for load in expr.loads(map(expr.rewriter(_without_term), sweep.values)):
@@ -81,7 +83,7 @@ class LoopKernel:
         return accesses
 
     def may_overwrite(self, new: Buffer, old: Buffer) -> bool:
-        """Whether `new`, which the kernel writes, may share the memory of `old`, which it reads."""
+        """Says whether the kernel may write `new` over the memory of `old`, which it reads."""
         if (new.size, new.dtype.itemsize) != (old.size, old.dtype.itemsize) or new.in_pieces:
             return False
         if self.chunks and any(store.buffer is new for store in self.results):
@@ -94,15 +96,15 @@ class LoopKernel:
 
 
 def _without_term(value: Expr) -> Expr | None:
-    """A finished reduction reads nothing more."""
+    """Replaces a reduction by a constant, as using its finished result reads no memory."""
     return expr.constant(0, value.dtype) if value.op == "reduce" else None
 
 
 def make_kernel(group: Group, needed: Container[Buffer]) -> LoopKernel:
-    """Only the buffers that are `needed` elsewhere, or in a later sweep, are written."""
-    available: dict[Buffer, int] = {}  # from which sweep on
+    """Builds a group's kernel. It stores only buffers that are `needed` or a later sweep reads."""
+    available: dict[Buffer, int] = {}  # the first sweep that can read each buffer
     computed: dict[Buffer, Expr] = {}
-    in_sweep: set[Buffer] = set()  # as opposed to once for each kept position
+    in_sweep: set[Buffer] = set()  # computed in a sweep, not once for each kept position
     reloaded: set[Buffer] = set()
     reductions = defaultdict(list)
     for member in group.members:
@@ -146,7 +148,7 @@ def make_kernel(group: Group, needed: Container[Buffer]) -> LoopKernel:
 
 
 def _with_merged_axes(kernel: LoopKernel) -> LoopKernel:
-    """Neighbouring axes that every index steps through as one become one, longer axis."""
+    """Collapses neighbouring axes into one wherever every index steps through them as one."""
     indices = {value.payload for value in expr.walk(kernel.values) if value.op == "index"}
     indices |= {store.address for store in kernel.stores}
 

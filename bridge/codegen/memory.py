@@ -1,4 +1,4 @@
-"""Where values live in a plan."""
+"""Defines buffers, and the strided layouts of the values in them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Buffer:
 
 
 class Strided(NamedTuple):
-    """A tensor in a buffer. Strides and the offset count elements."""
+    """A strided tensor is a view of a buffer. Strides and the offset count elements."""
 
     buffer: Buffer
     shape: Shape
@@ -28,7 +28,7 @@ class Strided(NamedTuple):
 
     @staticmethod
     def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Strided:
-        """`order` lists the axes from the outermost in memory; row-major by default."""
+        """Returns a dense layout. `order` lists axes from the outermost; row-major by default."""
         strides: list[Dim] = [0] * len(shape)
         stride: Dim = 1
         for axis in reversed(range(len(shape)) if order is None else order):
@@ -41,7 +41,7 @@ class Strided(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The axes, from the outermost in memory to the innermost."""
+        """Returns the axes, from the outermost in memory to the innermost."""
         return sorted(range(len(self.shape)), key=lambda a: -abs(dims.estimate(self.strides[a])))
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
@@ -51,7 +51,7 @@ class Strided(NamedTuple):
         )
 
     def is_nested(self) -> bool:
-        """Whether each axis steps over all those inside it, as libraries need. Gaps are allowed."""
+        """Says whether each axis steps over all inside it, as libraries need. Gaps are allowed."""
         span: Dim = 1
         for axis in reversed(self.order):
             if self.shape[axis] != 1:

@@ -16,14 +16,14 @@ SLOW_OP_COST = 12
 
 
 class Cost(NamedTuple):
-    """Of computing one element where it is needed."""
+    """A cost counts the ops and the stored values needed to compute one element inline."""
 
     ops: int = 0
     reads: frozenset[Value] = frozenset()
 
 
 def values_to_store(graph: Graph, in_memory: Collection[Value]) -> set[Value]:
-    """`in_memory` are those that something other than a loop reads."""
+    """Returns the values to materialise. `in_memory` are read by something other than a loop."""
     required = set(in_memory)
     readers = Counter(graph.results)
     repeats: defaultdict[Value, float] = defaultdict(lambda: 1.0)  # reads of each element
@@ -59,6 +59,7 @@ def values_to_store(graph: Graph, in_memory: Collection[Value]) -> set[Value]:
 
 
 def _pays(value: Value, cost: Cost, readers: int, repeats: float) -> bool:
+    """Says whether storing the value is cheaper than inlining it into its readers."""
     if cost.ops > MAX_INLINED_OPS:
         return True
     if not cost.reads or value.size == 1:  # free of memory traffic, or hoisted out of the loop

@@ -1,4 +1,4 @@
-"""The primitives that are not loops over their result. Every backend has these kernels."""
+"""Requests kernels for the primitives that are not loops over their result, on every backend."""
 
 from paddle_bridge.ir import Node, primitives
 

@@ -15,7 +15,7 @@ SAFE_DIVISOR = 1e-16
 
 
 class Flush(enum.IntEnum):
-    """What a step may take for zero. A step that does several things has the least of theirs."""
+    """Says what a step may flush to zero. A fused step takes the lowest level of its nodes."""
 
     NOTHING = 0
     RESULTS = 1
@@ -59,7 +59,7 @@ def _magnifies(node: Node, least: dict[Value, float]) -> bool:
 
 
 def _least(value: Value, least: dict[Value, float]) -> float:
-    """Estimates the smallest size, zero aside, of the value's elements, from its epsilons."""
+    """Estimates the smallest nonzero magnitude of the value's elements, from its epsilons."""
     node, sizes = value.node, [least[x] for x in value.node.operands]
     if not value.dtype.is_float:
         return 1

@@ -1,4 +1,4 @@
-"""Hand-written kernels: how a backend says which ops it has one for, and how to call it."""
+"""Defines how a backend declares which ops have hand-written kernels, and how to call them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paddle_bridge.ir import Graph, Node, Origin, Shape, Value
 from paddle_bridge.ir.fused_op import FusedOp
 from paddle_bridge.ir.graph import Op
 
-Order: TypeAlias = Callable[[int], Sequence[int]]  # from a rank, its axes from the outermost
+Order: TypeAlias = Callable[[int], Sequence[int]]  # maps a rank to its axes, outermost first
 
 
 def row_major(rank: int) -> Sequence[int]:
@@ -23,13 +23,13 @@ def channels_last(rank: int) -> Sequence[int]:
 
 
 def heads_side_by_side(rank: int) -> Sequence[int]:
-    """Of attention, as the layers before and after it have them."""
+    """Returns the order (batch, position, head, feature), which layers around attention use."""
     return 0, 2, 1, 3
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A kernel's input or output, and the layout that it wants."""
+    """An operand is a kernel's input or output, with the layout that the kernel wants."""
 
     value: Value
     order: Order | None = None  # None: whatever the producer finds natural, or else row-major
@@ -42,7 +42,10 @@ def dense(value: Value, order: Order = row_major) -> Operand:
 
 @dataclass(frozen=True)
 class Request:
-    """A C++ kernel, by its registered name, for one node. Unused outputs are left out for it."""
+    """A request asks for a C++ kernel, by its registered name, to run one node.
+
+    Outputs that nobody reads are left out of the call.
+    """
 
     kernel: str
     inputs: Mapping[str, Operand | None]
@@ -62,7 +65,7 @@ Support: TypeAlias = Callable[[Node], Request | None]
 
 
 class Library:
-    """Of its `parts`, the first that has a kernel for a node serves it."""
+    """A library finds the kernel for a node. The first of its `parts` that has one wins."""
 
     def __init__(self, *parts: Library) -> None:
         self._parts = parts
@@ -70,13 +73,13 @@ class Library:
         self._denied: Container[object] = ()
 
     def without(self, kernels: Container[object]) -> Library:
-        """A kernel stays if its op has no decomposition."""
+        """Returns the library without these kernels, except those whose op has no decomposition."""
         rest = Library(*(part.without(kernels) for part in self._parts))
         rest._support, rest._denied = self._support, kernels
         return rest
 
     def supports(self, *ops: Op) -> Callable[[Support], Support]:
-        """Decorates a function that asks for a kernel, or answers None to have `op` decomposed."""
+        """Registers a function that requests a kernel, or returns None to decompose the op."""
 
         def register(support: Support) -> Support:
             self._support.update(dict.fromkeys(ops, support))
@@ -101,7 +104,7 @@ class Library:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A step that runs a C++ kernel."""
+    """A call is a step that runs a C++ kernel."""
 
     kernel: str
     inputs: Mapping[str, Strided]

@@ -22,7 +22,7 @@ Kernels: TypeAlias = Sequence[tuple[str, Sequence[Origin]]]  # each step's, with
 
 
 class _DimProgram:
-    """Straight-line code that computes every size from the inputs."""
+    """Builds straight-line code that computes every size from the inputs."""
 
     def __init__(self, graph: Graph) -> None:
         self.instructions: dict[tuple[str, int, int], int] = {}
@@ -75,7 +75,10 @@ class _DimProgram:
 
 
 class Plan(NamedTuple):
-    """Plain data that can be kept on disk. Each entry has the arguments of its C++ counterpart."""
+    """A plan is plain data that can be kept on disk.
+
+    Each entry holds the constructor arguments of its C++ counterpart.
+    """
 
     dims: Sequence[tuple[str, int, int]]
     nonnegative: Sequence[int]
@@ -112,7 +115,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(graph: Graph, lowered: Lowered, schedule: Schedule, calls: Sequence[Call]) -> Plan:
-    """`calls` are the schedule's steps, with each loop kernel compiled."""
+    """Builds the plan. `calls` are the schedule's steps, with each loop kernel compiled."""
     program = _DimProgram(graph)
     lives: dict[Buffer, list[int]] = {}
     for time, call in enumerate(calls):

@@ -24,6 +24,7 @@ class Schedule:
 
 
 def schedule(lowered: Lowered) -> Schedule:
+    """Orders the steps, copies in the updates that cannot be in place, and reuses buffers."""
     steps, in_place = _Ordering(lowered).run()
     staged = [(new, old) for new, old in lowered.updates.items() if new not in in_place]
     steps += [copy_kernel(new, old) for new, old in staged if new.size != 0]
@@ -48,7 +49,7 @@ class _Ordering:
         return old not in step.reads or step.may_overwrite(new, old)
 
     def run(self) -> tuple[list[Step], dict[Buffer, Buffer]]:
-        """List scheduling in program order, except that updates go first: they free gradients."""
+        """List-schedules the steps in program order, but updates first, as they free gradients."""
         checks = [
             i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"
         ]
@@ -72,8 +73,8 @@ class _Ordering:
             offer(i)
         order: list[Step] = []
         while ready or held:
-            # Going on without a step that others need would make their operands long before
-            # their time. What it waits for may even be among them. So it writes elsewhere instead.
+            # Delaying a held step that others need would lengthen their operands' live ranges, and
+            # it may even be waiting for one of them. So it gives up updating in place.
             i = min(held, key=lambda i: (needs.first_waiting_for(i), i), default=-1)
             if held and (not ready or (True, needs.first_waiting_for(i)) < ready[0]):
                 for buffer in self.steps[i].writes:
@@ -96,7 +97,7 @@ class _Ordering:
 
 
 class _Waits:
-    """For each step, the steps that it still waits for."""
+    """Tracks, for each step, the steps that it still waits for."""
 
     def __init__(self, pending: Iterable[set[int]]) -> None:
         self.pending = list(pending)
@@ -116,7 +117,10 @@ class _Waits:
 
 
 def _with_reuse(steps: Sequence[Step], in_place: Mapping[Buffer, Buffer]) -> dict[Buffer, Buffer]:
-    """A loop writes over an operand that dies in it: that memory is in the cache already."""
+    """Returns aliases that let a step write over an operand whose live range ends in it.
+
+    That memory is in the cache already.
+    """
     last_read = {buffer: step for step in steps for buffer in step.reads}
     aliases = dict(in_place)
     for step in steps:

@@ -23,7 +23,7 @@ Step: TypeAlias = Call | LoopKernel
 
 @dataclass(frozen=True)
 class Lowered:
-    """Steps in a valid order. Each buffer is written once, and no input is."""
+    """Holds a graph's steps in a valid order. Each buffer is written once, and no input is."""
 
     steps: Sequence[Step]
     updates: Mapping[Buffer, Buffer]  # from an input's new contents to the input
@@ -34,13 +34,14 @@ class Lowered:
 
 
 def lower(graph: Graph, library: Library) -> Lowered:
-    """`graph` may have only those fused ops that `library` has a kernel for."""
+    """Lowers a graph, which may have only those fused ops that `library` has a kernel for."""
     return _Lowering(graph, library).run()
 
 
 def stored_values(
     graph: Graph, requests: Mapping[Node, Request], results: Iterable[Value]
 ) -> set[Value]:
+    """Returns the values that get memory, given the kernels that are called and the results."""
     tables = [node.operands[0] for node in graph.nodes if node.op is primitives.GATHER]
     called = [x.value for request in requests.values() for x in request.inputs.values() if x]
     return values_to_store(graph, [*results, *tables, *called])
@@ -85,7 +86,10 @@ class _Lowering:
         return Lowered([*flushing], in_place, self.constants, [*self.guards], self.places, flushing)
 
     def _compute_into(self, buffer: Buffer, value: Value) -> bool:
-        """Has a result written straight to its buffer, where some step computes it anyway."""
+        """Has the step that computes a result write it straight to `buffer`, if there is one.
+
+        Returns False if the result needs a copy instead.
+        """
         while value.node.op is views.RESHAPE:
             value = value.node.operands[0]
         order = value.node.attrs["permutation"] if value.node.op is views.TRANSPOSE else None
@@ -123,7 +127,7 @@ class _Lowering:
         return Strided.dense(Buffer(value.dtype, value.size), value.shape, order)
 
     def _assign(self, value: Value, target: Strided | None = None) -> Strided:
-        """A loop that writes `value`, in the order of the target's memory."""
+        """Adds a loop that writes `value`, in the order of the target's memory."""
         elements, index = Elements(self.places), dims.indices(value.shape)
         element = elements.at(value, index)
         target = target or self._allocate(value, reading_order(element, index))
@@ -162,7 +166,7 @@ class _Lowering:
             self._note_flushing(stage.buffer, node, elements.nodes)
 
     def _concat(self, node: Node) -> None:
-        """Each piece is computed straight into its part of the result."""
+        """Computes each piece straight into its part of the result."""
         axis, largest = node.attrs["axis"], max(node.operands, key=lambda x: dims.estimate(x.size))
         index = dims.indices(largest.shape)
         whole = self._allocate(
@@ -209,7 +213,7 @@ class _Lowering:
         return Strided.dense(Buffer(value.dtype, value.size), value.shape, order)
 
     def _in_memory(self, operand: Operand) -> Strided:
-        """As strides over what is stored already, or else as a copy."""
+        """Returns the operand as strides over what is stored already, or else as a copy."""
         place = self._as_strides(operand.value)
         if place and operand.accepts(place):
             return place

@@ -12,7 +12,7 @@ _PLAIN_VIEWS = (views.RESHAPE, views.TRANSPOSE, views.BROADCAST)
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Views stay, as they cost nothing. So does whatever would be larger than its sources."""
+    """Folds constant subgraphs, except views, which are free, and results that would grow."""
     stored: dict[Value, int] = {}  # for each value that needs no input, the elements behind it
 
     def visit(node: Node, _: Counter[Value]) -> Replacement | None:

@@ -13,7 +13,7 @@ from .simplify import IDENTITIES
 from .zeros import drop_added_zeros
 
 _RULES = Rules()
-_MAX_DEPTH = 6  # of a product
+_MAX_DEPTH = 6  # of the nested multiplications that are searched for factors
 
 
 def fuse_cross_entropy(graph: Graph) -> Graph:
@@ -24,7 +24,7 @@ def fuse_cross_entropy(graph: Graph) -> Graph:
 
 @_RULES.rule(P.reduce(P.terms).named("total"))
 def fuse_loss(terms: Value, total: Value) -> Value | None:
-    """A sum, over the classes at least, of log(softmax) times labels, masks and other weights."""
+    """Fuses a sum, over the classes at least, of log(softmax) times labels and other weights."""
     factors = _factors(terms, _MAX_DEPTH)
     logs = [factor for factor in factors if _is_log_of_softmax(factor)]
     if total.node.attrs["combine"] != "add" or len(logs) != 1:
@@ -42,7 +42,7 @@ def fuse_loss(terms: Value, total: Value) -> Value | None:
 
 @_RULES.rule(P.softmax_grad(P.probabilities, P.divide(P.weights, P.probabilities)).named("dx"))
 def fuse_gradient(probabilities: Value, weights: Value, dx: Value) -> Value | None:
-    """The logarithm's gradient divides by what the softmax's then multiplies by."""
+    """Cancels the division in the logarithm's gradient against the softmax gradient's product."""
     if weights.node.op is not elementwise.multiply:
         return None
     axis = dx.node.attrs["axis"]

@@ -10,12 +10,12 @@ _MATMUL = P.matmul(P.a, P.b).single_use()
 
 
 def _relu(producer: Pattern) -> Pattern:
-    x = producer.named("producer").used_at_most(2)  # by the test and by the choice
+    x = producer.named("producer").used_at_most(2)  # by the comparison and by the select
     return P.select(P.less(0, x), x, 0)
 
 
 def vector_along(spread: Value, axis: int) -> Value | None:
-    """The vector that `spread` repeats along every axis but this one."""
+    """Returns the vector that `spread` broadcasts along every axis but this one, or None."""
     source = spread.node.operands[0] if spread.node.op is views.BROADCAST else spread
     length = spread.shape[axis]
     return source.reshape([length]) if source.size == source.shape[axis] == length else None

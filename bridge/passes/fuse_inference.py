@@ -1,7 +1,7 @@
 """Grows each convolution or product with constant weights into a layer that runs as one kernel.
 
-Batch norm and other affine steps vanish into the weights. A residual, an activation and the scalar
-steps after that become the kernel's epilogue.
+Batch norm and other affine steps are folded into the weights. A residual, an activation and the
+scalar steps after that become the kernel's epilogue.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _Layer:
         return (attrs["activation"], attrs["gain"], attrs["shift"]) == ("", 1, None)
 
     def channel_constants(self, spread: Value) -> Value | None:
-        """One constant for each channel, if `spread` is that and the weights can absorb it."""
+        """Returns `spread` as a constant for each channel, if the weights can absorb it."""
         if self.residual or not self.is_unfinished or self.shape[-1:] != self.computed[-1:]:
             return None
         if (number := _moderate(spread)) is not None:
@@ -84,14 +84,14 @@ def _is_moderate(*numbers: float | None) -> bool:
 
 
 def _stored(weight: Value) -> Value:
-    """A kernel can pack only what lies in memory before any run, which a view may not."""
+    """Materialises a view of a weight, as a kernel can pack only what is in memory before a run."""
     return weight if weight.node.op is sources.CONSTANT else Folded(weight).as_value()
 
 
 def _after_a_layer(
     step: Callable[[Pattern], Pattern], uses: int = 1
 ) -> Callable[[Builder], Builder]:
-    """A rule for what `step` does to the result of any `layer`, which it reads `uses` times."""
+    """Registers a rule for `step` applied to any layer's result, which it reads `uses` times."""
     operands = P.x, P.weight, P.bias, P.residual
     linear = P.linear_layer(*operands)
 
@@ -114,7 +114,10 @@ def start_conv_layer(x: Value, weight: Value, plain: Value) -> Value | None:
 
 @LAYERS.rule(P.conv_input_grad(P.x, P.weight).named("plain"))
 def start_upsampling_layer(x: Value, weight: Value, plain: Value) -> Value | None:
-    """Where windows tile the result, a transposed convolution is a pointwise one, rearranged."""
+    """Turns a transposed convolution whose windows tile the result into a pointwise layer.
+
+    A view then rearranges that layer's channels into pixels.
+    """
     geometry, (inputs, outputs, *window) = plain.node.attrs["geometry"], weight.shape
     ones, zeros = (1,) * len(window), (0,) * len(window)
     tiled = tuple(n * k for n, k in zip(x.shape[2:], window, strict=True))
@@ -209,7 +212,7 @@ def fold_residual(layer: Value, other: Value) -> Value | None:
 
 
 def _fold_activation(name: str) -> None:
-    """The pattern is the activation's own definition, traced."""
+    """Registers the rule that fuses an activation, tracing its definition to get the pattern."""
     with ir.building():
         x = ir.placeholder("x", DType.float32, [2])
         graph = simplify(Graph((x,), (ACTIVATIONS[name](x),)))

@@ -1,4 +1,4 @@
-"""Rewrite rules as data: `@RULES.rule(P.add(P.matmul(P.a, P.b).single_use(), P.bias))`."""
+"""Defines rewrite rules as data: `@RULES.rule(P.add(P.matmul(P.a, P.b).single_use(), P.bias))`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Pattern:
         return replace(self, label=label)
 
     def single_use(self) -> Pattern:
-        """Nothing else reads the value, so absorbing it leaves no work duplicated."""
+        """Matches only a value that nothing else reads, so that fusing it duplicates no work."""
         return self.used_at_most(1)
 
     def used_at_most(self, times: int) -> Pattern:
@@ -87,7 +87,7 @@ def _match(
 
 
 class Rules:
-    """A pass made of rules. A rule's function takes the labels it needs, and may answer None."""
+    """Runs rules as a pass. A rule's function takes the labels it needs, and may return None."""
 
     def __init__(self) -> None:
         self._by_op: defaultdict[str | None, list[tuple[Pattern, Builder, list[str]]]]

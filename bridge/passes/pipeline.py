@@ -27,7 +27,7 @@ from .simplify import simplify
 
 @dataclass(frozen=True)
 class Options:
-    """These are all that compiling depends on, besides the graph."""
+    """The options are all that compiling depends on, besides the graph."""
 
     device_library: Library
     bfloat16: bool = False

@@ -1,4 +1,4 @@
-"""Makes pooling cheaper: large windows are taken an axis at a time, and inputs die early."""
+"""Makes pooling cheaper, by separating large windows into axes and freeing inputs early."""
 
 import functools
 from collections import Counter
@@ -19,7 +19,10 @@ _POOL_GRAD = P.max_pool_grad(P.x, P.maxima, P.dy).single_use().named("dx")
 
 @_RULES.rule(P.select(P.less(0, P.x), _POOL_GRAD, 0))
 def take_relu_gradient_first(x: Value, maxima: Value, dy: Value, dx: Value) -> Value:
-    """Only a pixel that equals its window's maximum gets anything, so that is tested instead."""
+    """Takes the gradient of a ReLU before a max pool on the pooled values, which are fewer.
+
+    Only a pixel that equals its window's maximum gets a gradient, so testing the maximum is enough.
+    """
     return fused.max_pool_grad(x, maxima, ir.where(maxima > 0, dy, 0), **dx.node.attrs)
 
 
@@ -42,7 +45,7 @@ def _steps(pool: Node) -> list[dict[str, Any]]:
 
 
 def _separate_axes(graph: Graph) -> Graph:
-    """A 13x13 window then costs 26 operations and not 169."""
+    """Pools one axis at a time, so that a 13x13 window costs 26 operations and not 169."""
 
     @functools.cache  # a gradient finds the steps that its forward op made
     def max_pool(x: Value, window: Shape, geometry: WindowGeometry) -> Value:
@@ -71,7 +74,7 @@ def _separate_axes(graph: Graph) -> Graph:
 
 
 def _save_argmax_indices(graph: Graph) -> Graph:
-    """The gradient needs only a byte for each window, which is found along with the maximum.
+    """Has a max pool save its argmax indices, a byte for each window, for the gradient.
 
     The pool's input, which is often a network's largest tensor, then dies in the forward pass.
     """

@@ -17,9 +17,11 @@ _PRODUCTS = (*_CONVOLUTIONS, fused.matmul, fused.linear, linear_layer)
 
 
 def narrow_products(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
+    """Rounds the operands of each product and convolution that has a bfloat16 kernel."""
+
     @functools.cache
     def narrowed(value: Value) -> Value:
-        """Beneath any views, so that all who read a tensor share one copy."""
+        """Rounds the value beneath any views, so that all readers of a tensor share one copy."""
         if value.node.op not in (views.RESHAPE, views.TRANSPOSE):
             return bfloat16.narrowed(value)
         return value.node.op.node(narrowed(value.node.operands[0]), **value.node.attrs).out
@@ -36,7 +38,10 @@ def narrow_products(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
 
 
 def narrow_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
-    """Its result is rounded too. It comes first, as attention that has no kernel is decomposed."""
+    """Runs attention in bfloat16 where there is a kernel, which rounds its result too.
+
+    This pass comes first, as attention that has no kernel is decomposed.
+    """
 
     def visit(node: Node, _: Counter[Value]) -> Replacement | None:
         if node.op is not attention or node.out.dtype is not DType.float32:
@@ -49,6 +54,6 @@ def narrow_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
 
 
 def _is_depthwise(node: Node) -> bool:
-    """It has no sum over channels, which is what bfloat16 instructions speed up."""
+    """Says whether this is a depthwise convolution, which has no channel sum to speed up."""
     weight = node.out if node.op is fused.conv_weight_grad else node.operands[1]
     return node.op in _CONVOLUTIONS and node.attrs["groups"] > 1 and weight.shape[1] == 1

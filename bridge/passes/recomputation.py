@@ -1,4 +1,4 @@
-"""Lowers a plan's peak of memory, by computing some values twice instead of keeping them.
+"""Lowers peak memory by rematerialisation: some values are computed twice instead of kept.
 
 Training keeps a layer's result for one gradient and its activation for another. The activation can
 be had again from the result, mostly in a loop that reads the result anyway.
@@ -23,12 +23,14 @@ MIN_ELEMENTS = 1 << 16
 
 
 class Recomputation(NamedTuple):
+    """Says which values to compute again after the peak of memory."""
+
     peak: int  # the position of the node at which the most memory is in use
-    values: set[Value]  # up to there, those that later nodes are to compute for themselves
+    values: set[Value]  # computed up to the peak, and again by their readers after it
 
 
 def choose(graph: Graph, library: Library) -> Recomputation:
-    """A value qualifies if it needs just one large tensor, which is kept in any case."""
+    """Chooses the values to recompute: those that need at most one large tensor, kept anyway."""
     stored = stored_values(graph, library.requests(graph), graph.results)
     lives = _lives(graph, stored)
     peak = _peak(graph, lives)
@@ -49,6 +51,7 @@ def choose(graph: Graph, library: Library) -> Recomputation:
 
 
 def recompute(graph: Graph, library: Library) -> Graph:
+    """Gives the nodes after the peak their own copies of the values that `choose` picks."""
     peak, values = choose(graph, library)
     if not values:
         return graph
@@ -57,7 +60,10 @@ def recompute(graph: Graph, library: Library) -> Graph:
 
     @functools.cache
     def again(value: Value) -> Value:
-        """It counts as its reader's work, or loop fusion would move it back to the original."""
+        """Copies a value's computation.
+
+        The copy takes its reader's origins, or loop fusion would move it back to the original.
+        """
         node = value.node
         if node not in repeatable:
             return value
@@ -79,7 +85,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _lives(graph: Graph, stored: set[Value]) -> dict[Value, list[int]]:
-    """For each stored value, the positions of the node that makes it and the last that reads it."""
+    """Returns each stored value's live range: the positions of its producer and last reader."""
     lives: dict[Value, list[int]] = {}
     reads: dict[Value, frozenset[Value]] = {}
     for position, node in enumerate(graph.nodes):

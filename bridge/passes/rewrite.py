@@ -1,4 +1,4 @@
-"""The one way that passes change a graph: rebuilding it, node by node."""
+"""Rebuilds a graph node by node, which is the only way that passes change one."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping

@@ -34,7 +34,7 @@ def merge_transposes(inner: Value, outer: Value) -> Value:
 
 
 def _fold_uniform(node: Node) -> Replacement | None:
-    """An elementwise op or a plain view of tensors that each hold one number holds one too."""
+    """Folds an elementwise op or a plain view whose operands are each filled with one number."""
     numbers = [sources.uniform_value(value) for value in node.operands]
     if not numbers or not all(isinstance(number, int | float) for number in numbers):
         return None
@@ -48,7 +48,10 @@ def _fold_uniform(node: Node) -> Replacement | None:
 
 
 def simplify(graph: Graph) -> Graph:
-    """A forward op that is repeated during the backward pass stays, as that saves memory."""
+    """Applies identities, folds uniform tensors and eliminates common subexpressions.
+
+    A forward op that is repeated during the backward pass stays, as that saves memory.
+    """
     seen: dict[Hashable, Replacement] = {}
     forward_only: set[Hashable] | None = None  # the work from before the first gradient
 

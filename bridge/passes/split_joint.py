@@ -1,7 +1,7 @@
 """Splits a joint graph, which holds a function and its gradients, into forward and backward.
 
 The cut follows the plan of the joint graph. What that plan would store is saved in the plan's own
-layout, and what it would compute inside loops is recomputed. The two thus cost what it does.
+layout, and what it would compute inside loops is recomputed. Together they cost what it does.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from .pipeline import Options, optimize
 
 
 class Split(NamedTuple):
+    """A split holds the forward and backward partitions of a joint graph."""
+
     forward: Graph  # gives the results, then the saved values
     backward: Graph  # takes the cotangents, then the saved inputs, then the saved values
     saved_inputs: Sequence[int]  # positions among the forward graph's inputs
@@ -54,6 +56,8 @@ def split_joint(
 
 
 class _Cut:
+    """Builds the backward partition, saving or recomputing each forward value that it reads."""
+
     def __init__(
         self, joint: Graph, forward: Graph, places: Mapping[Value, Strided], parameters: set[Value]
     ) -> None:
@@ -67,7 +71,7 @@ class _Cut:
         self._in_backward: dict[Value, Value] = {}
         self.saved_inputs: set[Value] = set()
         self.saved: dict[Value, Value] = {}  # from an input of backward to an output of forward
-        # Saved values are flat, so their shapes do not tell the open sizes. The first one does.
+        # Saved values are flat, so their shapes hide the symbolic sizes. The first one lists them.
         sizes = (dims.symbols(size) for value in forward.inputs for size in value.shape)
         self.open_sizes = tuple(symbol.dim for symbol in sorted(frozenset().union(*sizes)))
         if self.open_sizes:

@@ -1,4 +1,4 @@
-"""Drops additions of zero, where nothing can tell.
+"""Drops additions of zero wherever the sign of a zero cannot affect a result.
 
 Adding 0 turns -0 into +0, which decides the sign of an infinity if something divides by it. Paddle
 writes every `x * 2` as `x * 2 + 0`, so most such additions only stand in the way of other passes.
@@ -10,7 +10,7 @@ from paddle_bridge.ir import Graph, Node, Value, elementwise, fused, sources
 
 from .rewrite import Replacement, rewrite
 
-# Their results are the same for either zero. For a sum, the sign of a zero is a matter of order.
+# These ops give the same results for +0 and -0. In a sum, a zero's sign depends on order anyway.
 _BLIND = {
     *(elementwise.absolute, elementwise.cos, elementwise.exp, elementwise.log),
     *(fused.conv, fused.conv_input_grad, fused.conv_weight_grad, fused.linear, fused.matmul),

@@ -1,4 +1,4 @@
-"""Time compilation on a cold cache: ResNet-50, and one model at two depths.
+"""Times compilation on a cold cache: ResNet-50, and one model at two depths.
 
     python compile_time.py
 

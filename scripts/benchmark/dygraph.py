@@ -1,4 +1,4 @@
-"""What the flag costs dygraph code that it cannot speed up, and memory under changing sizes.
+"""Measures the flag's cost to dygraph code that it cannot speed up, and memory as sizes change.
 
 python dygraph.py
 """

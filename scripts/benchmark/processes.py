@@ -1,4 +1,4 @@
-"""Each measurement has a process of its own, which prints its figures as a line of JSON."""
+"""Runs each measurement in a process of its own, which prints its figures as a line of JSON."""
 
 import json
 import os
@@ -12,7 +12,7 @@ Figures = dict[str, float]
 
 
 def environment(**variables: str) -> dict[str, str]:
-    """The caller's own flags are left out."""
+    """Returns the environment for a measurement, without the caller's own `FLAGS_` variables."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("FLAGS_")}
     return kept | {"OMP_NUM_THREADS": str(THREADS), **variables}
 
@@ -22,14 +22,14 @@ def last_figures(printed: str) -> Figures:
 
 
 def figures_of(script: str | Path, *arguments: object, **variables: str) -> Figures:
-    """Raises CalledProcessError."""
+    """Runs the script and returns the figures that it prints. Raises CalledProcessError."""
     command, env = [sys.executable, script, *map(str, arguments)], environment(**variables)
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     return last_figures(done.stdout)
 
 
 def memory_mb(field: str) -> int:
-    """Of this process: `VmRSS` now, or `VmHWM` at its peak."""
+    """Returns this process's resident memory: `VmRSS` now, or `VmHWM` at its peak."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) >> 10 for line in lines if line.startswith(field))
 

@@ -29,7 +29,7 @@ ROOT = HERE.parents[1]
 SAVED = ROOT / "build" / "benchmark.json"
 PACKAGES = ("paddlepaddle", "torch", "openvino", "onnxruntime")
 
-# For each kind of workload: the bridge, stock Paddle, and the peers of which the faster counts.
+# Each kind of workload compares the bridge, stock Paddle, and the faster of two peers.
 SIDES = {
     "train": ("bridge static", "paddle eager", ("torch", "torch.compile")),
     "infer": ("bridge predictor", "paddle predictor+onednn", ("openvino", "onnxruntime")),
@@ -59,7 +59,7 @@ def measure(rounds: int) -> dict[str, Any]:
 
 
 def ratios(runs: dict[str, Any], kind: str, runner: str, others: tuple[str, ...]) -> list[float]:
-    """For each workload, how many times as fast `runner` is as the fastest of `others`."""
+    """Returns, for each workload, the speed-up of `runner` over the fastest of `others`."""
     rows = (row for name, row in runs.items() if name.startswith(kind))
     return [min(row[other]["ms"] for other in others) / row[runner]["ms"] for row in rows]
 

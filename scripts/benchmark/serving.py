@@ -1,4 +1,4 @@
-"""Memory and start-up of the Predictor, with the bridge and without. Each is a process of its own.
+"""Measures the Predictor's memory and start-up with and without the bridge, in fresh processes.
 
     python serving.py [widths] [page] [start]
 

@@ -32,7 +32,10 @@ TURNS, TURNS_IF_SLOWER = 3, 15
 
 
 def step_of(case: Case, open_first_size: bool) -> Callable[[], object]:
-    """Feeds and fetches tensors, so that NumPy's copies do not hide a difference."""
+    """Returns a function that runs the case.
+
+    Feeds and fetches tensors, so that NumPy's copies do not hide a difference.
+    """
     program, feed, inputs = paddle.static.Program(), {}, []
     arrays = case.arrays()
     with paddle.static.program_guard(program):

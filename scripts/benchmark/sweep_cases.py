@@ -1,4 +1,4 @@
-"""Single ops in many types and awkward shapes, for sweep.py."""
+"""Lists the cases for `sweep.py`: single ops in many types and awkward shapes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,7 +26,7 @@ class Case(NamedTuple):
     backward: bool
 
     def arrays(self) -> list[np.ndarray]:
-        """Floats lie between 0.1 and 0.9, where every function is defined."""
+        """Returns random operands. Floats lie in [0.1, 0.9], where every function is defined."""
         rng = np.random.default_rng(0)
         low, high = (0.1, 0.9) if self.dtype in FLOATS else (1, 100)
         return [

@@ -1,4 +1,4 @@
-"""PyTorch twins of the training models: the same layers and parameter counts."""
+"""Defines PyTorch twins of the training models, with the same layers and parameter counts."""
 
 from torch import nn
 from workloads import CLASSES, VOCABULARY

@@ -1,4 +1,4 @@
-"""Processes that are compared take turns, so that a shared machine's slow spells hit all alike.
+"""Runs compared processes in turns, so that a shared machine's slow spells hit all alike.
 
 A process stops itself between its turns, which also stops its threads from spinning.
 """
@@ -22,7 +22,7 @@ Job = tuple[tuple[str, ...], dict[str, str]]  # arguments and environment variab
 
 
 def figures_in_turns(script: str | Path, jobs: dict[str, Job]) -> dict[str, Figures | None]:
-    """Each job's figures, or None if it fails."""
+    """Runs the jobs in turns, and returns each one's figures, or None if it fails."""
     with ExitStack() as stack:
         started = {}
         for name, (arguments, variables) in jobs.items():
@@ -55,7 +55,7 @@ def _has_more_after_a_turn(process: subprocess.Popen) -> bool:
 
 
 def typical_ms(step: Callable[[], object], calls: int = 0, turns: int | None = None) -> float:
-    """The median of the turns' median steps or, if `calls` says how many to make, their mean."""
+    """Returns the median of the turns' median step times, or the mean if `calls` is given."""
     times = [_turn(step, calls // TURNS) for _ in range(turns or TURNS)]
     typical = statistics.mean if calls else statistics.median
     return 1e3 * typical(map(typical, times))

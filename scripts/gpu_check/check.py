@@ -65,7 +65,7 @@ def compile_together(backend: GpuBackend, rows: list[Packed]) -> list[Variant]:
 
 
 def replay(folder: Path, precision: str) -> bool:
-    """Each graph runs twice: step by step, and then as a CUDA graph."""
+    """Says whether all graphs match NumPy. Each runs step by step, and then as a CUDA graph."""
     rows, failures = list(map(Packed, sorted(folder.iterdir()))), 0
     backend = GpuBackend(Settings(precision=precision), THREADS)
     replays = backend.device.replays
@@ -89,7 +89,7 @@ def replay(folder: Path, precision: str) -> bool:
 
 
 def milliseconds(step: Callable[[], object], repeats: int) -> float:
-    """The median of the later half. Each step waits for its loss."""
+    """Returns the median time of the later half of the steps. Each step waits for its loss."""
     times = []
     for _ in range(2 * repeats):
         start = time.perf_counter()

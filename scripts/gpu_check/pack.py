@@ -11,7 +11,7 @@ import pybind11
 from paddle_bridge.ir import serial
 from support import recordings
 
-# For each workload: the size that NumPy can check, and the size that is timed.
+# Each workload has a size that NumPy can check, and a size that is timed.
 SIZES = {
     "train-resnet50": {"models": (4, 3, 64, 64), "timed": (64, 3, 224, 224)},
     "train-encoder": {"models": (2, 16), "timed": (64, 128)},
@@ -19,7 +19,7 @@ SIZES = {
 
 
 def recipe(array: np.ndarray) -> list:
-    """How to draw an array like this one from a seed, in place of storing it."""
+    """Returns a distribution to draw a similar array from, so that this one need not be stored."""
     if array.dtype.kind != "f":
         return ["integers", int(array.min()), int(array.max()) + 1]
     # Adam's empty moments would blow rounding noise up to the size of a whole step.

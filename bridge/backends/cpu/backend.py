@@ -1,4 +1,4 @@
-"""The CPU backend: oneDNN and own kernels for products and convolutions, LLVM for the rest."""
+"""Defines the CPU backend: oneDNN and own kernels for products and convolutions, else LLVM."""
 
 from paddle_bridge import native
 from paddle_bridge.backends.backend import Backend
@@ -21,7 +21,7 @@ from .scan import SCAN
 from .strips import STRIPS
 from .winograd import WINOGRAD
 
-# Of these, the first that has a kernel for a node serves it.
+# The order is the priority: the first library that has a kernel for a node runs it.
 LIBRARY = Library(DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, BLAS, SCAN, CTC)
 
 

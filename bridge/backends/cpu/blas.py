@@ -1,4 +1,4 @@
-"""Products of float64 and of integers, which oneDNN lacks (csrc/cpu/blas.cc)."""
+"""Requests the float64 and integer matrix products that oneDNN lacks (`csrc/cpu/blas.cc`)."""
 
 from paddle_bridge.ir import DType, Node, fused
 from paddle_bridge.lowering.library import Library, Operand, Request, dense

@@ -1,4 +1,4 @@
-"""The CPU's kernel for the CTC loss (csrc/cpu/ctc.cc)."""
+"""Requests the CPU's kernel for the CTC loss (`csrc/cpu/ctc.cc`)."""
 
 from paddle_bridge.ir import Node, ctc
 from paddle_bridge.lowering.library import Library, Request, dense

@@ -1,4 +1,4 @@
-"""The CPU's own kernels for depthwise convolution (csrc/cpu/depthwise*.cc)."""
+"""Requests the CPU's own kernels for depthwise convolution (`csrc/cpu/depthwise*.cc`)."""
 
 from paddle_bridge.ir import Node, Value, fused
 from paddle_bridge.ir.fused.inference import conv_layer
@@ -20,7 +20,7 @@ def _is_depthwise(node: Node, x: Value, y: Value) -> bool:
 
 @DEPTHWISE.supports(conv_layer)
 def layer(node: Node) -> Request | None:
-    """With fixed sizes, oneDNN prepares once and is then as fast."""
+    """Takes only layers of dynamic size: with fixed sizes, oneDNN prepares once and is as fast."""
     x, weight, *_ = node.operands
     if isinstance(x.size, int) or not (_is_depthwise(node, x, node.out) and is_constant(weight)):
         return None

@@ -1,4 +1,4 @@
-"""The CPU's own kernels share these layouts for their operands, and one epilogue."""
+"""Defines the operand layouts and the epilogue that the CPU's own kernels share."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ from paddle_bridge.lowering.library import Operand, Request, channels_last, dens
 
 
 def anywhere(value: Value) -> Operand:
+    """Returns an operand that accepts any strides."""
     return Operand(value, accepts=lambda _: True)
 
 
@@ -16,14 +17,14 @@ def is_contiguous(place: Strided, axis: int) -> bool:
 
 
 def pixels(value: Value) -> Operand:
-    """Images whose channels are contiguous, or a matrix whose rows are."""
+    """Returns an operand for images with contiguous channels, or a matrix with contiguous rows."""
     return Operand(value, channels_last, lambda place: is_contiguous(place, 1))
 
 
 def with_epilogue(
     kernel: str, node: Node, x: Operand, weight: Operand, sizes: Mapping[str, Shape], **more: int
 ) -> Request:
-    """For a kernel that ends in csrc/cpu/epilogue.h."""
+    """Builds the request for a kernel that ends with the epilogue of `csrc/cpu/epilogue.h`."""
     bias, residual = (*node.inputs[2:], None, None)[:2]
     inputs = {
         "x": x,

@@ -1,6 +1,6 @@
 """The `layer` kernel runs convolutions and products whose weights it packs once.
 
-Its code is in `csrc/cpu/layer.cc`. A new size costs it nothing.
+Its code is in `csrc/cpu/layer.cc`. It needs no preparation for a new input size.
 """
 
 from paddle_bridge.ir import Node, WindowGeometry, dims
@@ -13,8 +13,8 @@ from .operands import anywhere, pixels, with_epilogue
 
 PACKED = Library()
 
-MAX_WINDOW = 64  # one bit for each entry
-MANY_CHANNELS = 8  # fewer may lie apart
+MAX_WINDOW = 64  # the kernel keeps one bit for each position in the window
+MANY_CHANNELS = 8  # with fewer, the channels need not be contiguous
 MANY_TERMS = 64  # with fewer, code that oneDNN generates for fixed sizes is faster
 _POINTWISE = WindowGeometry((1, 1), (1, 1), (0, 0), (0, 0))
 

@@ -1,4 +1,4 @@
-"""The CPU's kernel for running sums (csrc/cpu/scan.cc)."""
+"""Requests the CPU's kernel for cumulative sums (`csrc/cpu/scan.cc`)."""
 
 from paddle_bridge.ir import DType, Node, fused
 from paddle_bridge.lowering.library import Library, Request, dense

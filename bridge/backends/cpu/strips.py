@@ -1,4 +1,4 @@
-"""Trained convolutions of few input channels, and their gradients (csrc/cpu/strips.cc)."""
+"""Requests kernels for training convolutions of few input channels (`csrc/cpu/strips.cc`)."""
 
 from paddle_bridge.ir import Node, Shape, Value, dims, fused
 from paddle_bridge.lowering.library import Library, Operand, Request, channels_last, dense
@@ -8,7 +8,7 @@ from .operands import with_epilogue
 
 STRIPS = Library()
 
-MAX_INPUTS = 15  # more fill oneDNN's vectors
+MAX_INPUTS = 15  # more input channels fill oneDNN's vectors
 MAX_WEIGHTS = 1 << 14  # they are packed on each call, by one thread
 
 

@@ -1,4 +1,4 @@
-"""3x3 convolutions and their gradients by Winograd's algorithm (csrc/cpu/winograd.h)."""
+"""Requests Winograd kernels for 3x3 convolutions and their gradients (`csrc/cpu/winograd.h`)."""
 
 from dataclasses import replace
 
@@ -14,8 +14,8 @@ WINOGRAD = Library()
 
 MIN_INPUTS, MIN_OUTPUTS = 32, 16  # with fewer, the transforms cost more than they save
 MAX_FILTERS = 512**2
-# With more filters for each pixel, the larger transformed weights do: most where they are stored
-# on every call, and least where they are constant.
+# With more filters for each pixel, the larger transformed weights cost more than they save. They
+# cost most where they are stored on every call, and least where they are constant.
 FILTERS_FOR_EACH_PIXEL: dict[Op, int] = {
     fused.conv: 512,
     fused.conv_input_grad: 512,
@@ -44,9 +44,10 @@ def _suits(node: Node, weight: Value, image: Value) -> bool:
 
 @WINOGRAD.supports(fused.conv, conv_layer)
 def convolution(node: Node) -> Request | None:
-    """Large patches are less exact, and in training each ReLU that flips changes all gradients.
+    """Requests the forward kernel, allowing 4x4 output patches only in a served layer.
 
-    So only a served layer may have them. The whole geometry lets the `layer` kernel take over.
+    Large patches are less exact, and in training each ReLU that flips changes all gradients. The
+    request has the whole geometry so that the `layer` kernel can take over.
     """
     x, weight, *_ = node.operands
     if not _suits(node, weight, node.out):

@@ -1,4 +1,4 @@
-"""A served model's attention. cuDNN has engines for it in bfloat16, but not in float32."""
+"""Requests cuDNN's attention for a served model. It has engines for bfloat16 but not float32."""
 
 from paddle_bridge import native
 from paddle_bridge.codegen.memory import Strided
@@ -22,7 +22,7 @@ def _is_repeated_rows(place: Strided) -> bool:
 
 @supports(attention)
 def fused_attention(node: Node, layout: Format) -> Request | None:
-    """Only for fixed sizes: cuDNN compiles for each new one, which takes 0.4 s a layer."""
+    """Takes only fixed sizes, as cuDNN compiles for each new one, at 0.4 s a layer."""
     query, keys, values, mask = node.inputs
     assert query and keys and values
     if query.dtype is not bfloat16.BITS or not all(isinstance(x.size, int) for x in node.operands):

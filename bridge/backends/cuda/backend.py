@@ -1,4 +1,4 @@
-"""The GPU backend: cuDNN and cuBLASLt for convolutions and products, NVRTC for the rest."""
+"""Defines the GPU backend: cuDNN and cuBLASLt for convolutions and products, NVRTC for the rest."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from .library import library_for
 
 @functools.cache
 def _open(ordinal: int) -> tuple[Any, Any]:
-    """The extension and the device. This is what loads NVIDIA's libraries and starts CUDA."""
+    """Loads NVIDIA's libraries, starts CUDA, and returns the extension and the device."""
     try:
         extension = native.load_gpu_executor()
         return extension, extension.GpuDevice(ordinal)
@@ -35,7 +35,7 @@ def _open(ordinal: int) -> tuple[Any, Any]:
 
 
 def sources_of(plan: Plan) -> list[str]:
-    """A plan carries its kernels as text, so one that was kept on disk is complete."""
+    """Returns the plan's CUDA sources. It carries them so that a copy on disk is complete."""
     return [settings["source"] for *_, settings in plan.steps if "source" in settings]
 
 
@@ -60,7 +60,10 @@ class GpuBackend(Backend):
 
     @contextlib.contextmanager
     def keeping(self, arrays: Sequence[Array]) -> Iterator[None]:
-        """Spares runs the copies of these inputs, which nothing else may touch meanwhile."""
+        """Keeps these inputs on the GPU, so that runs skip copying them.
+
+        Nothing else may touch them meanwhile.
+        """
         with contextlib.ExitStack() as releases:
             for array in arrays:
                 self.device.keep(array)

@@ -1,4 +1,4 @@
-"""Convolution and its gradients."""
+"""Requests cuDNN's kernels for convolution and its gradients."""
 
 from paddle_bridge.ir import Node, bfloat16, fused
 from paddle_bridge.ir.fused_op import FusedOp
@@ -10,7 +10,7 @@ _KNOWN_INPUTS = {"x", "dy", "weight", "bias"}
 
 
 def _has_engine_in_bfloat16(node: Node) -> bool:
-    """Fewer of cuDNN's engines give float32 from bfloat16."""
+    """Says whether cuDNN has an engine that gives this float32 result from bfloat16 operands."""
     if node.op is fused.conv_input_grad and max(node.attrs["geometry"].strides) > 1:
         return False
     channels = (value.shape[1] for value in (*node.operands[:2], node.out))

@@ -1,4 +1,4 @@
-"""Sorting and scattering: the built-in requests, served by functions of prelude.cuh."""
+"""Serves the built-in sort and scatter requests from `bridge/codegen/cuda/prelude.cuh`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from .support import Format, supports
 
 
 def launch(operands: int, parameters: Shape, blocks: Dim, threads: int) -> dict[str, Shape]:
-    """What csrc/cudnn/launch.cc needs to know."""
+    """Returns the launch configuration that `csrc/cudnn/launch.cc` reads."""
     return {
         "operands": (operands,),
         "scratch_bytes": (),
@@ -30,6 +30,7 @@ def _served_by(
     grid: tuple[Dim, int],
     scratch: Shape = (),
 ) -> Request:
+    """Returns the node's built-in request, with a CUDA kernel whose body is `call`."""
     request = BUILTIN.request(node)
     assert request
     named = {name: x for name, x in {**request.inputs, **request.outputs}.items() if x}

@@ -1,4 +1,4 @@
-"""Matrix products, by cuBLASLt."""
+"""Requests cuBLASLt's kernels for matrix products."""
 
 import itertools
 
@@ -10,7 +10,7 @@ from .support import Format, is_aligned, supports
 
 
 def _is_stack_of_matrices(place: Strided) -> bool:
-    """With dense rows or columns, and one stride from each matrix to the next."""
+    """Says whether the matrices are aligned, evenly spaced, and have dense rows or columns."""
     axes = list(zip(place.shape, place.strides, strict=True))
     batch = [(size, stride) for size, stride in axes[:-2] if size != 1]
     evenly = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(batch))

@@ -1,4 +1,4 @@
-"""Batch norm, where the program asks for cuDNN's. Loops otherwise, which fuse with what follows."""
+"""Requests cuDNN's batch norm where the program asks for it. Otherwise loops do it, and fuse."""
 
 from paddle_bridge.ir import Node, dims, fused
 from paddle_bridge.ir.fused_op import FusedOp
@@ -18,7 +18,7 @@ def batch_norm(node: Node, layout: Format) -> Request | None:
         return None
     if x.shape[1] % CHANNELS_IN_VECTOR != 0 or dims.product((x.shape[0], *x.shape[2:])) == 1:
         return None
-    layout = layout._replace(channels_last=True)  # it has no engine for anything else
+    layout = layout._replace(channels_last=True)  # cuDNN has no engine for other layouts
     return Request(
         f"cudnn.{node.op.name}",
         dict(zip(node.op.input_names, map(layout.operand, node.operands), strict=True)),

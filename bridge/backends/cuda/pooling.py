@@ -1,4 +1,4 @@
-"""Pooling of channels-last images. Loops do the rest, and the gradients."""
+"""Requests cuDNN's pooling of channels-last images. Loops do other pooling, and the gradients."""
 
 from paddle_bridge.ir import Node, fused
 from paddle_bridge.lowering.library import Request

@@ -1,4 +1,4 @@
-"""What the families share."""
+"""Defines the registry and the layout checks that the GPU's kernel families share."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -12,7 +12,7 @@ ALIGNMENT = 16  # bytes, which the libraries assume of every operand
 
 
 class Format(NamedTuple):
-    """How all the tensors of one cuDNN graph lie, and how exact a library must be."""
+    """A format is the layout of all tensors in one cuDNN graph, and whether TF32 is allowed."""
 
     channels_last: bool
     tf32: bool
@@ -31,7 +31,7 @@ SUPPORT: dict[Op, Support] = {}
 
 
 def supports(*ops: Op) -> Callable[[Support], Support]:
-    """As `Library.supports`, for a function that also takes the preferred `layout`."""
+    """Works like `Library.supports`, for a function that also takes the preferred `layout`."""
 
     def register(support: Support) -> Support:
         SUPPORT.update(dict.fromkeys(ops, support))
@@ -49,7 +49,10 @@ def dense_and_aligned(value: Value, order: Order) -> Operand:
 
 
 def is_image_of_float32(node: Node) -> bool:
-    """With one to three spatial axes. A convolution's operands may be bfloat16."""
+    """Says whether the input has one to three spatial axes and all results are float32.
+
+    A convolution's operands may still be bfloat16.
+    """
     return 3 <= node.operands[0].rank <= 5 and all(
         result.dtype is DType.float32 for result in node.outputs.values()
     )

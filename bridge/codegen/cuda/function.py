@@ -27,7 +27,7 @@ def kernel_text(threads: int, parameters: Sequence[str], body: Sequence[str]) ->
 
 
 class Function:
-    """Its arguments are `buffers`, which may overlap, and then `parameters`.
+    """Builds a CUDA kernel that takes `buffers`, which may overlap, and then `parameters`.
 
     Known sizes are literals, and indices have 32 bits where they fit: a GPU divides slowly.
     """
@@ -66,7 +66,7 @@ class Function:
         self._names[value] = variable
 
     def bind(self, axes: Sequence[Symbol], flat: str) -> None:
-        """Gives `axes` the position that comes `flat`-th in their nest."""
+        """Declares the indices of `axes` from `flat`, a flat index into their loop nest."""
         for k, axis in enumerate(axes):
             inner = extent(axes[k + 1 :])
             position = flat if inner == 1 else f"{flat} / {self.index(inner)}"
@@ -100,7 +100,7 @@ class Function:
         return scalars.apply(value.op, dtype, *operands)
 
     def index(self, dim: Dim) -> str:
-        """An operand of the type `Index`. What is the same in all threads is a parameter."""
+        """Returns `dim` as C++ of type `Index`. Sizes that are not known become parameters."""
         self._largest_index = max(self._largest_index, _bound(dim))
         factors: defaultdict[tuple[Atom, ...], dims.Terms] = defaultdict(dict)
         for monomial, factor in sorted(dims.terms(dim).items()):
@@ -134,7 +134,7 @@ class Function:
 
 
 def _bound(dim: Dim) -> float:
-    """On the magnitude of `dim`, and of each partial sum and product in it."""
+    """Returns a bound on the magnitude of `dim`, and of each partial sum and product in it."""
 
     def of_atom(atom: Atom) -> float:
         if isinstance(atom, Symbol):

@@ -1,7 +1,7 @@
 """Schedules a loop kernel for the GPU: which thread does what.
 
-Neighbouring threads touch neighbouring memory. Several threads, its lanes, share each position
-of a reduction: adjacent ones if it runs along rows, and ones a row of the block apart if not.
+Neighbouring threads touch neighbouring memory. Several threads, called lanes, share each result
+of a reduction. They are adjacent if it runs along rows, and otherwise a row of the block apart.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Rendered(NamedTuple):
 
 
 class Team(NamedTuple):
-    """The threads that share a range of elements: how many, how far apart, and in what block."""
+    """A team is `lanes` threads, `stride` apart in a block, that share a range of elements."""
 
     lanes: int
     stride: int
@@ -59,7 +59,10 @@ def _elementwise(code: Function, kernel: LoopKernel) -> tuple[Dim, int]:
 
 
 def _reduction(code: Function, kernel: LoopKernel) -> tuple[Dim, int]:
-    """No thread leaves early, as all must reach each barrier. Spare ones get an empty range."""
+    """Emits a reduction, and returns the number of blocks and of threads in each.
+
+    No thread leaves early, as all must reach each barrier. Spare ones get an empty range.
+    """
     chunks, terms = kernel.chunks, extent(kernel.reduced)
     kept = (chunks.axis, *kernel.kept) if chunks else kernel.kept
     team = _team_for(extent(kept), chunks.length if chunks else terms, kernel.along_reduction)
@@ -86,14 +89,14 @@ def _reduction(code: Function, kernel: LoopKernel) -> tuple[Dim, int]:
 
 
 def _team_for(positions: Dim, terms: Dim, along_rows: bool) -> Team:
-    """Lanes are added until they fill the device, or would have less than a batch each."""
+    """Adds lanes until they fill the device, or would have less than a batch each."""
     length = max(1, dims.estimate(terms))
     useful = _power_of_two(-(-length // BATCH))
     wanted = _power_of_two(FULL_DEVICE // max(1, dims.estimate(positions)))
     if along_rows:
         lanes = min(useful, max(wanted, THREADS), MAX_THREADS)
         threads, stride = max(lanes, THREADS), 1
-    elif length <= SHORT_REDUCTION:  # unrolled whole, its index arithmetic folds away
+    elif length <= SHORT_REDUCTION:  # fully unrolled, so that index arithmetic folds away
         return Team(1, THREADS, THREADS, length if isinstance(terms, int) else 1)
     else:
         lanes = min(useful, wanted, MAX_THREADS // SECTOR)
@@ -126,7 +129,7 @@ def _sweep(code: Function, sweep: Sweep, axes: Sequence[Symbol], team: Team) -> 
 def _batch(
     code: Function, sweep: Sweep, axes: Sequence[Symbol], team: Team, totals: Sequence[str]
 ) -> None:
-    """One thread's elements from `first` on: all their loads, then all their stores.
+    """Emits one thread's elements from `first` on: all their loads, then all their stores.
 
     The compiler cannot reorder them so, as buffers may overlap. Beyond `stop` the first element is
     computed again and dropped, which keeps branches from between the loads.

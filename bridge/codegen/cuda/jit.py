@@ -18,17 +18,17 @@ KERNELS_IN_BATCH = 24  # starting the compiler costs as much as several kernels
 
 
 class Jit:
-    """Code stays loaded for the life of the process: there is one copy for each distinct text."""
+    """Compiles and loads kernels. Each distinct text stays loaded until the process ends."""
 
     def __init__(self, native: ModuleType, device: Any) -> None:
         self._native, self._device = native, device
-        # Nothing is contracted, so a value that is recomputed elsewhere has the same bits.
+        # FMA contraction is off, so a value that is recomputed elsewhere has the same bits.
         self._options = [f"-arch=sm_{device.architecture}", "-std=c++17", "--fmad=false"]
         self._loaded: set[str] = set()
         self._lock = threading.Lock()
 
     def load(self, texts: Iterable[str], threads: int) -> None:
-        """The device then knows each of these kernels by its text."""
+        """Compiles and loads the new kernels, which the device then looks up by their text."""
         with self._lock, ThreadPoolExecutor(threads) as pool:
             new = [text for text in dict.fromkeys(texts) if text not in self._loaded]
             batches = [

@@ -1,4 +1,4 @@
-// What generated kernels call. It includes nothing, so NVRTC needs no headers.
+// Generated kernels call these functions. The file includes nothing, so NVRTC needs no headers.
 
 using int8 = signed char;
 using uint8 = unsigned char;
@@ -10,7 +10,7 @@ using uint64 = unsigned long long;
 using float32 = float;
 using float64 = double;
 
-// NaN wins.
+// Maximum and minimum both propagate NaN.
 template <typename T>
 __device__ T maximum(T a, T b) {
   return a > b || a != a ? a : b;

@@ -1,4 +1,4 @@
-"""The C++ for each elementwise operation. prelude.cuh names the types as `DType` does."""
+"""Spells each elementwise operation in C++. `prelude.cuh` names the types as `DType` does."""
 
 import math
 import struct
@@ -39,7 +39,7 @@ def cast(x: str, old: DType, new: DType) -> str:
 
 
 def apply(op: str, dtype: DType, x: str, *others: str) -> str:
-    """`dtype` is that of the first operand."""
+    """Returns the C++ expression for `op`. `dtype` is that of the first operand."""
     if op in _MAY_OVERFLOW and dtype.is_integer:  # only unsigned arithmetic is sure to wrap
         unsigned = "uint64" if dtype.itemsize == 8 else "uint32"
         return f"{dtype}({unsigned}({x}) {_OPERATORS[op]} {unsigned}({others[0]}))"

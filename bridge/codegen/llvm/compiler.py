@@ -1,4 +1,7 @@
-"""The only module that loads LLVM. A process that finds its kernels on disk never imports it."""
+"""Compiles LLVM IR to object code.
+
+Only this module loads LLVM, so a process that finds its kernels on disk never imports it.
+"""
 
 import functools
 
@@ -6,7 +9,7 @@ import llvmlite.binding as llvm
 
 
 def host() -> tuple[str, str]:
-    """LLVM's name for this CPU, and its features."""
+    """Returns LLVM's name for this CPU, and its features."""
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
@@ -31,7 +34,7 @@ def object_file(text: str, cpu: str, features: str) -> bytes:
 
 @functools.cache
 def _machine(cpu: str, features: str) -> llvm.TargetMachine:
-    """Its code holds only absolute addresses, which is all that the executor links."""
+    """Returns a target machine that emits only absolute addresses, all that the executor links."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_default_triple().create_target_machine(

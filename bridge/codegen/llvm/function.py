@@ -31,6 +31,8 @@ FIRST_TASK, END_TASK = Symbol("first_task", 0), Symbol("end_task", 0)
 
 
 class Placed(NamedTuple):
+    """A placed value is an LLVM value and the depth of the loop that computes it."""
+
     typed: Typed
     depth: int
 
@@ -54,12 +56,12 @@ class Accumulator(NamedTuple):
 
 
 def _axis(symbol: Symbol) -> Expr:
-    """The axis's position: in a vector loop, that of the first lane."""
+    """Returns the axis's induction variable. In a vector loop, it is that of the first lane."""
     return Expr("axis", DType.int64, payload=symbol)
 
 
 class Function:
-    """`void (ptr buffers, ptr parameters, i64 first_task, i64 end_task)`."""
+    """Builds a function `void (ptr buffers, ptr parameters, i64 first_task, i64 end_task)`."""
 
     def __init__(self, register_bytes: int) -> None:
         self.buffers: list[Buffer] = []
@@ -81,7 +83,7 @@ class Function:
 
     @contextmanager
     def loop(self, axis: Symbol, start: Dim, stop: Dim, step: int | None = 1) -> Iterator[None]:
-        """With no `step` it runs at most once, which spares LLVM from unrolling it."""
+        """Emits a loop. With no `step` it runs at most once, so LLVM does not unroll it."""
         first, end = self._scalar(start), self._scalar(stop)
         code, counter = self._at(), self._slot(I64)
         test, body, done = (code.fresh(label) for label in ("test", "body", "done"))
@@ -102,7 +104,7 @@ class Function:
     def vector_loop(
         self, axis: Symbol, start: Dim, stop: Dim, lanes: int, body: Callable[[], None]
     ) -> None:
-        """Whole vectors, then a masked one. `start` is a multiple of `lanes`."""
+        """Emits a loop of whole vectors and a masked tail. `start` is a multiple of `lanes`."""
         whole = stop // lanes * lanes
         divisible = axis.extent is not None and axis.extent % lanes == 0
         if divisible or whole != start:
@@ -143,7 +145,7 @@ class Function:
             code.lines.append(f"store {new}, ptr {slot}")
 
     def finish_reductions(self, accumulators: Sequence[Accumulator]) -> None:
-        """Outside the vector loop, each lane holds a part of the same result."""
+        """Reads the accumulators, and combines their lanes if this is outside the vector loop."""
         for reduction, kind, slot in accumulators:
             result = self._at().emit(kind, f"load {kind}, ptr {slot}")
             if kind.lanes and not self._lanes:
@@ -252,7 +254,7 @@ class Function:
             yield range(first, min(first + width, lanes)), self._pointer(buffer, start)
 
     def _index(self, dim: Dim, per_lane: bool) -> Expr:
-        """`dim` as arithmetic, summed from the outermost loop's terms inwards."""
+        """Returns `dim` as an expression, summed from the outermost loop's terms inwards."""
         factors: defaultdict[tuple[Atom, ...], dims.Terms] = defaultdict(dict)
         for monomial, factor in dims.terms(dim).items():
             moving = tuple(atom for atom in monomial if self._depths(atom))

@@ -1,4 +1,4 @@
-"""The LLVM instructions for each elementwise operation, on scalars or vectors alike."""
+"""Emits the LLVM instructions for each elementwise operation, on scalars or vectors alike."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from paddle_bridge.ir import DType
 
 _SCALARS = {DType.bool: "i1", DType.float32: "float", DType.float64: "double"}
 
-# By operation: for floats, for signed integers, for unsigned integers and booleans.
+# The columns are for floats, for signed integers, and for unsigned integers and booleans.
 _BINARY = {
     "add": ("fadd", "add", "add"),
     "subtract": ("fsub", "sub", "sub"),
@@ -39,7 +39,7 @@ _VECTOR_FUNCTIONS, _INSTRUCTION_SETS = {"sin", "cos", "exp", "log"}, {16: "b", 3
 
 
 class Kind(NamedTuple):
-    """An LLVM type. No lanes means a scalar."""
+    """A kind is an LLVM type: a vector of `lanes` elements, or a scalar if that is 0."""
 
     dtype: DType
     lanes: int = 0
@@ -53,7 +53,7 @@ class Kind(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """How the names of intrinsics spell the type."""
+        """Returns the type as the names of intrinsics spell it."""
         element = f"f{8 * self.dtype.itemsize}" if self.dtype.is_float else self.scalar
         return f"v{self.lanes}{element}" if self.lanes else element
 
@@ -93,7 +93,7 @@ class Instructions:
         return result
 
     def call(self, kind: Kind | None, function: str, *arguments: object) -> str:
-        """The text of a call. Each argument prints as its type, a space and its name."""
+        """Declares `function` and returns a call. Each argument must print as `type name`."""
         types = (
             str(a.kind) if isinstance(a, Typed) else str(a).rsplit(" ", 1)[0] for a in arguments
         )
@@ -126,7 +126,10 @@ class Instructions:
         return self.emit(Kind(x.kind.dtype), f"extractelement {x}, i32 0")
 
     def apply(self, op: str, x: Typed, *others: Typed) -> Typed:
-        """Nothing is contracted or reordered, so a value recomputed elsewhere has the same bits."""
+        """Emits an elementwise op.
+
+        Nothing is contracted or reordered, so a value recomputed elsewhere has the same bits.
+        """
         kind, dtype = x.kind, x.kind.dtype
         if op in _BINARY:
             instruction = _BINARY[op][0 if dtype.is_float else 1 if dtype.is_signed else 2]
@@ -160,7 +163,7 @@ class Instructions:
         return self.apply("select", self.apply("not_equal", x, x), x, best)
 
     def _floor_divide(self, x: Typed, y: Typed) -> Typed:
-        """The processor traps on a zero divisor, and on the lowest number over -1."""
+        """Emits floor division, avoiding the CPU's traps on `x / 0` and on `INT_MIN / -1`."""
         zero, one = literal(0, x.kind), literal(1, x.kind)
         by_zero = self.apply("equal", y, zero)
         if not x.kind.dtype.is_signed:
@@ -176,7 +179,7 @@ class Instructions:
         return self.apply("select", trivial, self.apply("multiply", x, y), floored)
 
     def _from_libmvec(self, function: str, x: Typed) -> Typed:
-        """Even a scalar goes through a whole register, so that it gets the same bits."""
+        """Calls libmvec. Even a scalar goes through a whole register, to get the same bits."""
         dtype, lanes = x.kind
         register = Kind(dtype, self.register_bytes // dtype.itemsize)
         suffix = "f" if dtype is DType.float32 else ""

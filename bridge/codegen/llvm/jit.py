@@ -27,7 +27,7 @@ class Target:
     @staticmethod
     @functools.cache
     def host() -> "Target":
-        """This CPU, or the baseline with narrower vectors if `ONEDNN_MAX_CPU_ISA` asks for them."""
+        """Returns this CPU, or a baseline with narrower vectors if `ONEDNN_MAX_CPU_ISA` says so."""
         executor = native.load_executor()
         signature = executor.cpu_signature()
         described = _cached(_key(signature), lambda llvm: " ".join(llvm.host()).encode())
@@ -37,7 +37,7 @@ class Target:
         return BASELINES[allowed] if allowed < lanes else Target(cpu, features, lanes)
 
 
-# By their lanes: SSE, AVX2 and AVX-512.
+# These are the SSE, AVX2 and AVX-512 targets, keyed by their lanes.
 BASELINES = {
     lanes: Target(cpu, "", lanes)
     for lanes, cpu in ((4, "x86-64-v2"), (8, "skylake"), (16, "skylake-avx512"))
@@ -45,7 +45,10 @@ BASELINES = {
 
 
 class Address(int):
-    """Of a kernel in this process. Pickled, it is the machine code, which unpickling loads."""
+    """An address locates a kernel in this process.
+
+    It pickles as machine code, which unpickling loads.
+    """
 
     source: tuple[str, bytes]
 
@@ -57,6 +60,7 @@ _addresses: dict[str, Address] = {}  # code stays loaded, once for each distinct
 
 
 def address_of(text: str, target: Target) -> Address:
+    """Returns the address of the kernel with this LLVM text, compiling it unless it is cached."""
     key = _key(target, text)
     if key in _addresses:
         return _addresses[key]
@@ -78,7 +82,7 @@ def _key(*question: object) -> str:
 
 @functools.cache
 def _recipe() -> bytes:
-    """All else that decides the machine code: LLVM's version, and the source that drives it."""
+    """Returns the rest of the cache key: llvmlite's version, and the source that drives LLVM."""
     return str(llvmlite.__version__).encode() + Path(__file__).with_name("compiler.py").read_bytes()
 
 

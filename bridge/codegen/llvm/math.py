@@ -1,4 +1,4 @@
-"""float32 functions that LLVM cannot vectorise, from operations that it can. Within 3e-7."""
+"""Approximates, within 3e-7, the float32 functions that LLVM cannot vectorise by itself."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
-# log(erfc(x)) / x, by least squares on [0.2, 4], weighted by each point's effect on erf.
+# This fits log(erfc(x)) / x by least squares on [0.2, 4], weighted by each point's effect on erf.
 _LOG_ERFC = (
     -1.12838924,
     -0.636506736,
@@ -55,13 +55,13 @@ def _exp_in_parts(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _moderate_exp(x: Expr) -> Expr:
-    """For an operand that is known to lie within 80 of zero, or is NaN."""
+    """Returns `exp(x)` for an operand that is known to lie within 80 of zero, or is NaN."""
     result, exponent = _exp_in_parts(x)
     return apply("multiply", result, _power_of_two(exponent))
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
-    """NaN stays. This form is one instruction."""
+    """Clamps `x` from above, keeping NaN. This form compiles to one instruction."""
     return select(apply("less", constant(limit, x.dtype), x), limit, x)
 
 

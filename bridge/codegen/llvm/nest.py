@@ -22,7 +22,10 @@ ELEMENTS_IN_LINE, SQUARE, LARGE = 16, 64, 1 << 14  # for transposing
 
 
 class Rendered(NamedTuple):
-    """The executor calls the code on ranges of `tasks`, in parallel if `work` is worth it."""
+    """Holds a kernel's LLVM text and arguments.
+
+    The executor calls the code on ranges of `tasks`, in parallel if `work` is worth it.
+    """
 
     text: str
     buffers: list[Buffer]
@@ -82,7 +85,10 @@ class _Nest:
         self.bounds[axis] = (start, dims.minimum(start + length, extent([axis])))
 
     def _transposed_axis(self) -> Symbol | None:
-        """The axis along which a large operand lies, if vectors take one element of each line."""
+        """Returns a large operand's contiguous axis, if the kernel transposes that operand.
+
+        Each lane of a vector then reads a different cache line.
+        """
         kernel = self.kernel
         if kernel.reduced or not self.vector or dims.estimate(extent(kernel.kept)) < LARGE:
             return None
@@ -95,7 +101,7 @@ class _Nest:
         return None
 
     def _squares(self, across: Symbol) -> list[Symbol]:
-        """Small enough that the rest of each line is used before the cache drops it."""
+        """Tiles a transpose, so that each cache line is used up before it is evicted."""
         assert self.vector
         blocks = []
         for axis in (across, self.vector):
@@ -114,7 +120,7 @@ class _Nest:
         return [block]
 
     def _over(self, axes: Sequence[Symbol], body: Callable[[], None]) -> None:
-        """Nested loops. The vector axis, if it is among them, comes last."""
+        """Emits a loop nest around `body`. The vector axis, if among `axes`, must come last."""
         with ExitStack() as loops:
             for axis in axes:
                 start, stop = self.bounds.get(axis, (0, extent([axis])))
@@ -168,11 +174,11 @@ def _lanes_for(axis: Symbol, native_lanes: int) -> int:
 
 
 def _certain_count(axes: Sequence[Symbol]) -> int:
-    """How many iterations there are at least, unless a tensor is empty."""
+    """Returns a lower bound on the trip count, assuming that no tensor is empty."""
     return dims.estimate(extent(axis for axis in axes if isinstance(axis.extent, int)))
 
 
 def _enough_for_threads(axes: Sequence[Symbol]) -> list[Symbol]:
-    """Leading axes. Each one more costs a division for every task."""
+    """Returns the fewest leading axes that give enough tasks. Each costs a task one division."""
     count = next((n for n in range(len(axes)) if _certain_count(axes[:n]) >= ENOUGH_TASKS), None)
     return list(axes[:count])

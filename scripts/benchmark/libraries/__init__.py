@@ -1,1 +1,1 @@
-"""Unedited models from Paddle's own libraries, and their twins in PyTorch."""
+"""Defines workloads of unedited models from Paddle's own libraries, and their twins in PyTorch."""

@@ -1,4 +1,4 @@
-"""The fused ops that oneDNN runs: one module for each family. The kernels are in csrc/onednn."""
+"""Declares the ops that oneDNN runs, a module for each family. The kernels are in `csrc/onednn`."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Layers with constant weights: the plain kernels, with a longer epilogue."""
+"""Runs layers with constant weights on oneDNN's ordinary kernels, with a longer epilogue."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def layer(node: Node) -> Request | None:
     if plain is None:
         return None
     out = replace(plain.outputs["out"], value=node.out)
-    if residual:  # oneDNN is fast only if it lies just as the result does
+    if residual:  # oneDNN is fast only if the residual has the result's layout
         out = dense(out.value, out.order or row_major)
     return replace(
         plain,

@@ -1,4 +1,4 @@
-"""Convolution and its gradients."""
+"""Requests oneDNN's kernels for convolution and its gradients."""
 
 from paddle_bridge.ir import Node, Shape, Value, dims, fused
 from paddle_bridge.ir.fused_op import FusedOp
@@ -12,13 +12,16 @@ def _image(value: Value) -> Operand:
 
 
 def _has_window_wholly_in_padding(node: Node) -> bool:
-    """oneDNN accepts such geometry, and then some of its kernels crash."""
+    """Says whether a window covers only padding. oneDNN accepts that, but some kernels crash."""
     window = (node.out if node.op is fused.conv_weight_grad else node.operands[1]).shape[2:]
     return bool(node.attrs["geometry"].has_window_in_padding(window))
 
 
 def _samples_few_channels(node: Node) -> bool:
-    """For a strided pointwise weight gradient of less than a vector, oneDNN errs or hangs."""
+    """Says whether this is a strided pointwise weight gradient of under 8 input channels.
+
+    oneDNN gives wrong results for those, or hangs.
+    """
     if node.op is not fused.conv_weight_grad or max(node.attrs["geometry"].strides) == 1:
         return False
     _, channels, *window = node.out.shape
@@ -26,7 +29,10 @@ def _samples_few_channels(node: Node) -> bool:
 
 
 def _cuts_large_patches(node: Node) -> bool:
-    """The input's gradient is then one plain product, where oneDNN works on a few channels."""
+    """Says whether this is the input gradient of non-overlapping windows over a few channels.
+
+    That is one plain matrix product, whereas oneDNN would work on a few channels at a time.
+    """
     if node.op is not fused.conv_input_grad or node.attrs["groups"] != 1:
         return False
     _, channels, *window = node.operands[1].shape

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Requests oneDNN's kernel for matrix products."""
 
 from paddle_bridge.codegen.memory import Strided
 from paddle_bridge.ir import Node, dims, fused
@@ -11,7 +11,7 @@ MAX_LOOPED_PRODUCTS = 64  # in one pair of matrices
 
 
 def suits_loops(product: Node) -> bool:
-    """Whether it is a batch of tiny products or of dot products, each too short to repay a call."""
+    """Says whether this is a batch of tiny products or dot products, too short to repay a call."""
     a, b, *_ = product.operands
     batch, (rows, columns) = product.out.shape[:-2], product.out.shape[-2:]
     is_tiny = dims.is_nonnegative(MAX_LOOPED_PRODUCTS - rows * columns * b.shape[-2])

@@ -1,4 +1,4 @@
-"""Batch norm, where the program asks for oneDNN's. Otherwise loops do it, as they can fuse.
+"""Requests oneDNN's batch norm where the program asks for it. Otherwise loops do it, and fuse.
 
 The batch's statistics always come from a loop, as oneDNN's float32 sums blur a large mean.
 """

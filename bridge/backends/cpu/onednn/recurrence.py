@@ -1,4 +1,4 @@
-"""Recurrent layers."""
+"""Requests the oneDNN-based kernels for recurrent layers and their gradients."""
 
 from paddle_bridge.codegen.memory import Strided
 from paddle_bridge.ir import DType, Node

@@ -1,4 +1,4 @@
-"""What the families share."""
+"""Defines the oneDNN library, and the type checks that its kernel families share."""
 
 from paddle_bridge.ir import DType, Node
 from paddle_bridge.lowering.library import Library
@@ -11,5 +11,5 @@ def is_float32(node: Node) -> bool:
 
 
 def gives_float32(product: Node) -> bool:
-    """From float32 or from bfloat16."""
+    """Says whether the result is float32. The operands may be float32 or bfloat16."""
     return product.out.dtype is DType.float32
