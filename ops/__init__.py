@@ -1,4 +1,4 @@
-"""Translators from Paddle's ops to the graph IR: one module for each family."""
+"""Translates Paddle's ops to the graph IR, with one module for each family of ops."""
 
 import importlib
 import pkgutil

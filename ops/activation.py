@@ -1,4 +1,4 @@
-"""Activations."""
+"""Translates activations."""
 
 import math
 
@@ -63,7 +63,7 @@ def silu_grad(x: Value, out: Value | None, out_grad: Value) -> Value:
 
 
 def _gate_and_content(x: Value, y: Value | None) -> tuple[Value, Value]:
-    """Without `y`, they are the halves of `x`."""
+    """Returns `x` and `y`, or the two halves of the last axis of `x` if there is no `y`."""
     if y:
         return x, ir.with_shape(y, x.shape)
     gate, content = cut(x, -1, [x.shape[x.axis(-1)] // 2] * 2)
@@ -84,7 +84,7 @@ def swiglu_grad(x: Value, y: Value | None, out_grad: Value) -> Outputs:
 
 
 def _gelu_gate(x: Value, approximate: bool) -> Value:
-    """The normal distribution function. The usual `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    """Returns the normal CDF. The approximation `(1 + tanh(u)) / 2` equals `sigmoid(2 * u)`."""
     if approximate:
         return sigmoid(x * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * (x * x)))
     return 0.5 + 0.5 * ir.erf(x * math.sqrt(0.5))

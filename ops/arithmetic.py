@@ -1,4 +1,4 @@
-"""Arithmetic. It is elementwise, with broadcasting."""
+"""Translates arithmetic. It is elementwise, with broadcasting."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ MAX_MULTIPLIED_EXPONENT = 8  # for floats, where each multiplication rounds
 
 
 def _gradients(x: Value, dx: Value, y: Value, dy: Value, axis: int = -1) -> Outputs:
-    """Each is summed over the axes along which its operand was broadcast."""
+    """Returns both gradients, each summed over the axes along which its operand was broadcast."""
     require(axis in (-1, abs(x.rank - y.rank)), f"broadcasting at axis {axis} is not supported")
     return {"x_grad": _unbroadcast(dx, x, y), "y_grad": _unbroadcast(dy, y, x)}
 
@@ -113,7 +113,7 @@ def clip_grad(x: Value, out_grad: Value, min: Value, max: Value) -> Value:
 
 @translates("lerp")
 def lerp(x: Value, y: Value, weight: Value) -> Value:
-    """Exact at both ends."""
+    """Interpolates from the nearer end, so that the result is exact at both ends."""
     return ir.where(ir.absolute(weight) < 0.5, x + weight * (y - x), y - (1 - weight) * (y - x))
 
 
@@ -126,7 +126,7 @@ def lerp_grad(x: Value, y: Value, weight: Value, out: Value, out_grad: Value) ->
 
 
 def _floored_division(x: Value, y: Value) -> tuple[Value, Value]:
-    """Python's `divmod`."""
+    """Returns the quotient and the remainder, as Python's `divmod` does."""
     if not x.dtype.is_float:
         ir.check(ir.equal(y, 0), y, "an integer divisor must not be zero")
         return x // y, x - x // y * y
@@ -153,7 +153,10 @@ def remainder_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
 
 @translates("pow")
 def power(x: Value, *, y: Number) -> Value:
-    """The usual exponents need only products and roots, which are many times faster."""
+    """Raises `x` to the power `y`.
+
+    Common exponents use products and roots, which are far faster.
+    """
     if isinstance(y, Value):
         return elementwise_pow(x, y.astype(x.dtype))
     if not x.dtype.is_float:

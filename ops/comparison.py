@@ -1,4 +1,4 @@
-"""Comparisons, logic, and choosing by a condition."""
+"""Translates comparisons, logic, and choosing by a condition."""
 
 import math
 
@@ -10,7 +10,7 @@ from .registry import Outputs, translates
 
 @translates("equal")
 def equal(x: Value, y: Value) -> Value:
-    """Paddle takes floats to be equal when they are closer than 1e-8."""
+    """Compares as Paddle does, which takes floats to be equal when they are closer than 1e-8."""
     same = ir.equal(x, y)
     return same | (ir.absolute(x - y) < 1e-8) if x.dtype.is_float else same
 

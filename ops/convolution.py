@@ -1,4 +1,4 @@
-"""Convolutions."""
+"""Translates convolutions."""
 
 from paddle_bridge.ir import Shape, Value, fused
 

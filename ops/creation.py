@@ -1,4 +1,4 @@
-"""Making and copying tensors."""
+"""Translates ops that make and copy tensors."""
 
 import math
 from typing import Any
@@ -60,7 +60,7 @@ def sequence_mask(x: Value, *, max_len: Dim, out_dtype: DType) -> Value:
 
 
 def _known_number(name: str, operand: Value) -> Any:
-    """Also a size that has been cast to a float."""
+    """Returns the operand's compile-time value, which may be a symbolic size cast to a float."""
     known = ir.known_elements(operand)
     if known is None and operand.node.op is ir.elementwise.CAST and operand.dtype.is_float:
         [source] = operand.node.operands

@@ -1,4 +1,7 @@
-"""Deformable convolution. It samples a column of pixels for each window, then multiplies."""
+"""Translates deformable convolution.
+
+It samples a column of pixels for each window, then multiplies the filter by those columns.
+"""
 
 import functools
 import operator
@@ -12,7 +15,10 @@ from .sampling import Points
 
 
 class _Windows:
-    """Each group of channels that shares offsets is sampled as an image of its own."""
+    """Samples the deformed windows, and holds them and the filter as matrices.
+
+    Each group of channels that shares offsets is sampled as an image of its own.
+    """
 
     def __init__(
         self,
@@ -91,7 +97,7 @@ def deformable_conv_grad(
     )
     columns_grad = grads["y_grad"].reshape(windows.sampled.shape)
     sampled_grad = columns_grad * windows.mask
-    # A tap that lies exactly on the padding is not drawn towards the image.
+    # A sample that lies exactly on the padding, at -1, gives its offset no gradient.
     near = functools.reduce(operator.and_, (at > -1 for at in points.coordinates))
     moves = [ir.where(near, points.coordinate_grad(sampled_grad, axis), 0) for axis in (0, 1)]
     return {

@@ -1,4 +1,4 @@
-"""Diagonals. Reading one is a view, and so is laying one out."""
+"""Translates diagonals. Both reading one and embedding one in a matrix are views."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Shape, Value, dims
@@ -6,8 +6,8 @@ from paddle_bridge.ir import Shape, Value, dims
 from .registry import translates
 
 
-def _laid_out(line: Value, shape: Shape, offset: int, axes: tuple[int, int], fill: float) -> Value:
-    """The adjoint of `diagonal`."""
+def _embedded(line: Value, shape: Shape, offset: int, axes: tuple[int, int], fill: float) -> Value:
+    """Puts `line` on a diagonal and `fill` elsewhere. With 0, this is the adjoint of `diagonal`."""
     i = dims.indices(shape)
     row, column = (i[axis] for axis in axes)
     others = (index for axis, index in enumerate(i) if axis not in axes)
@@ -29,15 +29,15 @@ def diagonal(x: Value, *, offset: int, axis1: int = 0, axis2: int = 1) -> Value:
 
 @translates("diagonal_grad")
 def diagonal_grad(x: Value, out_grad: Value, *, offset: int, axis1: int, axis2: int) -> Value:
-    return _laid_out(out_grad, x.shape, offset, (x.axis(axis1), x.axis(axis2)), 0)
+    return _embedded(out_grad, x.shape, offset, (x.axis(axis1), x.axis(axis2)), 0)
 
 
 @translates("diag")
 def diag(x: Value, *, offset: int, padding_value: float) -> Value:
-    """A matrix's diagonal, or the square that has a vector for its diagonal."""
+    """Returns a matrix's diagonal, or the square matrix that has a vector as its diagonal."""
     if x.rank == 2:
         return diagonal(x, offset=offset)
-    return _laid_out(
+    return _embedded(
         x.reshape([x.size]), (x.size + abs(offset),) * 2, offset, (0, 1), padding_value
     )
 
@@ -45,5 +45,5 @@ def diag(x: Value, *, offset: int, padding_value: float) -> Value:
 @translates("diag_grad")
 def diag_grad(x: Value, out_grad: Value, *, offset: int) -> Value:
     if x.rank == 2:
-        return _laid_out(out_grad, x.shape, offset, (0, 1), 0)
+        return _embedded(out_grad, x.shape, offset, (0, 1), 0)
     return diagonal(out_grad, offset=offset).reshape(x.shape)

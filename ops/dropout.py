@@ -1,4 +1,4 @@
-"""Dropout. Its mask is an input, which is drawn as Paddle's kernel would draw it."""
+"""Translates dropout. The mask is a graph input, drawn as Paddle's kernel would draw it."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Shape, Value
@@ -7,7 +7,10 @@ from .registry import Outputs, translates
 
 
 def kept_at_random(shape: Shape, p: float, seed: int) -> Value:
-    """False with probability `p`. Paddle draws no numbers if that is 1."""
+    """Returns a mask whose elements are false with probability `p`.
+
+    As in Paddle, no random numbers are drawn if `p` is 1.
+    """
     ir.expect(0 <= p <= 1, f"the probability {p} is not between 0 and 1")
     if DType.float32.round(p) == 1:
         return ir.full(shape, False, DType.bool)

@@ -1,4 +1,4 @@
-"""Kernels that only eager mode calls."""
+"""Translates kernels that only eager mode calls."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ def div_scale(x: Value, scale: Value) -> Value:
 
 
 class _Rows(NamedTuple):
-    """Where `x[...]` finds its elements, with `x` as a table of rows that stay together."""
+    """Locates the elements of `x[...]` as rows of `x`, viewed as a matrix of `width` columns."""
 
     width: Dim
     positions: Value
@@ -44,9 +44,10 @@ def _rows(
     steps: Shape,
     offset: Dim,
 ) -> _Rows:
-    """`layout` has the size of each indexed axis, and ends with the shape that aligns the indices.
+    """Returns the rows of `x` that an indexing expression selects.
 
-    The `steps` of the indexed axes and the `offset` are in bytes, unlike the `strides`.
+    `layout` has the size of each indexed axis, and ends with the shape that aligns the indices. The
+    `steps` of the indexed axes and the `offset` are in bytes, unlike the `strides`.
     """
     aligned = layout[len(layout) - len(shape) :]
     require(len(layout) > len(shape) and layout[-len(shape) - 1] == -1, "its indices are irregular")
@@ -75,7 +76,7 @@ def index_elementwise_get(
     index_stride: Shape,
     slice_offset: Dim,
 ) -> Value:
-    """Indexing by tensors, mixed with slices."""
+    """Translates indexing by tensors, which may be mixed with slices."""
     require(input_dims, "its result is a scalar")
     rows = _rows(x, index, input_dims, input_strides, index_dims, index_stride, slice_offset)
     return take(rows.of(x), rows.positions, 0).reshape(input_dims)

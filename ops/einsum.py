@@ -1,4 +1,4 @@
-"""Einstein summation. Each product becomes a batch of matrix products."""
+"""Translates Einstein summation. Each product becomes a batch of matrix products."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .registry import Outputs, require, translates
 
 
 class _Term(NamedTuple):
-    """A tensor with a letter for each axis."""
+    """A term is a tensor with a one-letter label for each axis."""
 
     value: Value
     labels: str
@@ -24,7 +24,7 @@ class _Term(NamedTuple):
         return _Term(self.value.sum(axes), "".join(c for c in self.labels if c in kept))
 
     def arranged(self, order: str) -> Value:
-        """With a size of 1 for each label that it lacks."""
+        """Returns the value with its axes in `order`, and size 1 for each label that it lacks."""
         sizes = dict(zip(self.labels, self.value.shape, strict=True))
         moved = self.value.transpose(self.labels.index(c) for c in order if c in sizes)
         return moved.reshape(sizes.get(label, 1) for label in order)
@@ -85,7 +85,7 @@ def einsum(x: list[Value], *, equation: str) -> Outputs:
 def einsum_grad(
     x_shape: list[Value], inner_cache: list[Value], out_grad: Value, *, equation: str
 ) -> list[Value]:
-    """Despite its name, `x_shape` holds the operands."""
+    """Returns the gradient of each operand. Despite its name, `x_shape` holds the operands."""
     terms, result = _parse(equation, x_shape)
     grads = []
     for i, (x, labels) in enumerate(terms):

@@ -1,4 +1,4 @@
-"""Gradients of gradients.
+"""Translates gradients of gradients.
 
 A double gradient is the vector-Jacobian product of a gradient op, and a triple one that of a double
 one. Paddle builds those of many other ops from first-order ops.
@@ -31,11 +31,14 @@ def _sum(like: Value, *terms: Term) -> Value:
     return functools.reduce(operator.add, present) if present else ir.full_like(like, 0)
 
 
-# Functions of one tensor.
+# The ops in this section have one operand.
 
 
 class _Slope(NamedTuple):
-    """The factor `f` in `dx = dy * f(x)`, and its derivatives. `x` is what the op has saved."""
+    """A slope is the factor `f` in `dx = dy * f(x)`, with its first two derivatives.
+
+    `x` is the op's saved tensor, which is either its input or its output.
+    """
 
     x: Value
     value: Value
@@ -47,7 +50,10 @@ class _Slope(NamedTuple):
         return _sum(self.x, _product(dy, self.first, ddx)), self.value * ddx
 
     def triple_grad(self, dy: Term, ddx: Term, of_x: Term, of_dy: Term) -> Gradients:
-        """Returns those of `x`, `dy` and `ddx`, given the gradients of the two above."""
+        """Returns the gradients of `x`, `dy` and `ddx`.
+
+        `of_x` and `of_dy` are the cotangents of the two results of `double_grad`.
+        """
         x, value, first, second = self
         return (
             _sum(x, _product(of_x, dy, second, ddx), _product(of_dy, first, ddx)),
@@ -200,7 +206,7 @@ def celu_double_grad(x: Value, grad_out: Value, grad_x_grad: Value, *, alpha: fl
     return _Slope(x, slope, ir.where(x > 0, 0, slope / alpha)).double_grad(grad_out, grad_x_grad)
 
 
-# These are linear in pieces, so only the incoming gradient has one.
+# These ops are piecewise linear, so their double gradient has a result only for `grad_out`.
 
 
 @translates("relu_double_grad")
@@ -248,7 +254,7 @@ def pool2d_double_grad(
     )  # fmt: skip
 
 
-# Functions of two tensors.
+# The ops in this section have two operands.
 
 
 def _require_trailing(axis: int) -> None:
@@ -296,7 +302,7 @@ def divide_double_grad(
 
 
 class _Bilinear(NamedTuple):
-    """An op that is linear in each of its operands `x` and `y`, with its gradients."""
+    """A bilinear op is linear in each of `x` and `y`, so its higher gradients reuse its first."""
 
     x: Value
     y: Value
@@ -322,7 +328,10 @@ class _Bilinear(NamedTuple):
         )
 
     def triple_grad(self, ddx: Term, ddy: Term, gx: Term, gy: Term, gout: Term) -> Gradients:
-        """The last three are the gradients of the double gradient's results."""
+        """Returns the gradients of `x`, `y`, `dout`, `ddx` and `ddy`.
+
+        `gx`, `gy` and `gout` are the cotangents of the results of `double_grad`.
+        """
         x, y, dout, *_ = self
         return (
             _sum(x, self.of_x(ddy, gout)),

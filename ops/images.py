@@ -1,4 +1,4 @@
-"""What the ops on images share: data formats and padding rules."""
+"""Defines the data formats and padding rules that the ops on images share."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, Shape, Value, WindowGeometry, dims
@@ -11,17 +11,19 @@ def is_channels_last(data_format: str) -> bool:
 
 
 def channels_first(x: Value, data_format: str) -> Value:
-    """The IR's order of axes. It is a view, and says nothing of the order in memory."""
+    """Returns a view of `x` in the IR's order of axes, which does not fix its order in memory."""
     return ir.move_axis(x, -1, 1) if is_channels_last(data_format) else x
 
 
 def in_format(x: Value, data_format: str) -> Value:
+    """Returns a channels-first `x` with its axes in the order of `data_format`."""
     return ir.move_axis(x, 1, -1) if is_channels_last(data_format) else x
 
 
 def geometry(
     image: Shape, window: Shape, strides: Ints, paddings: Ints, algorithm: str, dilations: Ints = ()
 ) -> WindowGeometry:
+    """Returns the window geometry that Paddle's padding attributes describe."""
     rank = len(image)
     dilations = dilations or (1,) * rank
     if algorithm == "VALID":
@@ -45,7 +47,8 @@ def fitted(
 ) -> WindowGeometry:
     """Adds the padding that Paddle implies after the image, where it counts one more window.
 
-    It does in ceil mode. As it divides towards zero, it also does if the first just fails to fit.
+    That happens in ceil mode. Because Paddle's division truncates towards zero, it also happens
+    when the first window overhangs the image by less than a stride.
     """
     padding = []
     for n, k, stride, dilation, before, after in zip(image, window, *geometry, strict=True):

@@ -1,4 +1,4 @@
-"""Indexing by a tensor. An index that is out of range is an error."""
+"""Translates indexing by a tensor. An index that is out of range is an error."""
 
 from paddle_bridge import ir
 from paddle_bridge.errors import Declined
@@ -8,9 +8,12 @@ from .registry import Outputs, corrects_paddle, require, translates
 
 
 def checked(index: Value, size: Dim, *, from_end: bool = True, skip: int | None = None) -> Value:
-    """`index` as positions from the front. An index equal to `skip` need not be valid."""
+    """Checks the range of `index` at run time, and returns it as positions from the front.
+
+    Negative indices are allowed if `from_end`. An index equal to `skip` need not be valid.
+    """
     ir.expect(index.dtype.is_integer, f"indices cannot be {index.dtype}")
-    # Many of Paddle's kernels return early then, without looking at the indices.
+    # Many of Paddle's kernels return early on an empty tensor, without looking at the indices.
     ir.assume_nonnegative((size - 1) * index.size, "there is nothing to index")
     index = index.astype(DType.int64)
     invalid = (index < (-size if from_end else 0)) | (index >= size)
@@ -22,7 +25,7 @@ def checked(index: Value, size: Dim, *, from_end: bool = True, skip: int | None 
 
 
 def take(x: Value, positions: Value, axis: int) -> Value:
-    """NumPy's `take`: the axes of `positions` replace one of `x`."""
+    """Replaces one axis of `x` by the axes of `positions`, as NumPy's `take` does."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     own = positions.shape or (1,)
     table = x.reshape((*before, x.shape[axis], *(1,) * (len(own) - 1), *after))
@@ -48,7 +51,7 @@ def _put_along(base: Value, positions: Value, values: Value, axis: int, accumula
 
 
 def add_along_axis(shape: Shape, positions: Value, values: Value, axis: int) -> Value:
-    """The adjoint of `ir.gather`."""
+    """Adds `values` into zeros at `positions`. This is the adjoint of `ir.gather`."""
     return _put_along(ir.full(shape, 0, values.dtype), positions, values, axis, accumulate=True)
 
 
@@ -80,7 +83,7 @@ def one_hot(x: Value, *, num_classes: Dim) -> Value:
 
 
 def _vector(index: Value) -> Value:
-    """A column of indices counts as a vector."""
+    """Flattens a column of indices to a vector, and leaves lower ranks as they are."""
     if index.rank < 2:
         return index
     return ir.with_shape(index, (index.shape[0], 1), "the index").reshape(index.shape[:1])
@@ -113,7 +116,7 @@ def index_add_grad(index: Value, add_value: Value, out_grad: Value, *, axis: int
 
 @translates("scatter")
 def scatter(x: Value, index: Value, updates: Value, *, overwrite: bool) -> Value:
-    """Without `overwrite`, a row becomes the sum of its updates."""
+    """Replaces rows of `x`. Without `overwrite`, a row becomes the sum of its updates."""
     rows = checked(_vector(index), x.shape[0])
     if rows.rank:  # updates that have no index are ignored
         ir.assume_nonnegative(updates.shape[0] - rows.size, "there are more indices than updates")
@@ -138,7 +141,7 @@ def scatter_grad(index: Value, updates: Value, out_grad: Value) -> Outputs:
 
 
 def _as_rows(x: Value, index: Value) -> tuple[Value, Value]:
-    """`x` with the axes that `index` addresses merged into one, and the positions along that."""
+    """Returns `x` with the indexed axes merged into one, and the positions along that axis."""
     depth = index.shape[-1]
     if not isinstance(depth, int):
         raise Declined("the number of indexed axes is known only at run time")
@@ -172,7 +175,7 @@ def scatter_nd_add_grad(index: Value, updates: Value, out_grad: Value) -> Output
 
 
 def _stacked(indices: list[Value]) -> Value:
-    """One index for each leading axis, as `gather_nd` takes them."""
+    """Stacks one index for each leading axis into the single tensor that `gather_nd` takes."""
     require(all(index.dtype.is_integer for index in indices), "the data decides what a mask picks")
     shape = ir.broadcast_shapes(*(index.shape for index in indices))
     return ir.concat(
@@ -201,12 +204,12 @@ def index_put_grad(
 
 @translates("take_along_axis")
 def take_along_axis(arr: Value, indices: Value, *, axis: int) -> Value:
-    """Along the other axes, `indices` may be the shorter."""
+    """Gathers along `axis`. Along the other axes, `indices` may be shorter than `arr`."""
     axis = arr.axis(axis)
     ir.expect(indices.rank == arr.rank, f"cannot index {arr.type} by {indices.type}")
     for a in set(range(arr.rank)) - {axis}:
         if isinstance(spare := arr.shape[a] - indices.shape[a], int) and spare < 0:
-            # As a check this is final, where a refusal would let Paddle read past the end.
+            # A failed check is final, whereas declining would let Paddle read past the end.
             size = ir.full((), indices.shape[a], DType.int64)
             ir.check(size > 0, size, f"axis {a} of the indices must not exceed {arr.shape[a]}")
             return ir.full(indices.shape, 0, arr.dtype)
@@ -254,7 +257,7 @@ def put_along_axis_grad(
     taken = take_along_axis(out_grad, indices, axis=axis)
     if reduce == "add":
         return {"arr_grad": out_grad, "values_grad": taken}
-    # Of several values for one place, only the last was kept.
+    # Only the last value written to a position was kept, so only it gets a gradient.
     writers = ir.positions(indices.shape)
     last = take_along_axis(written(ir.full(arr.shape, 0, DType.int64), writers), indices, axis=axis)
     return {"arr_grad": cleared, "values_grad": ir.where(ir.equal(last, writers), taken, 0)}

@@ -1,4 +1,4 @@
-"""Resizing images, one axis at a time.
+"""Translates image resizing, one axis at a time.
 
 Coordinates are computed in float32 as Paddle's are, since rounding decides which pixel is nearest.
 """
@@ -21,13 +21,13 @@ _METHODS = {
     "trilinear": "linear",
     "bicubic": "cubic",
 }
-_LONGEST_SIDE = 1 << 16  # for which a symbolic size is scaled; longer ones get a plan of their own
+_LONGEST_SIDE = 1 << 16  # a guard bounds inexactly scaled sizes; longer ones are recompiled
 
 Scales = tuple[float, ...]
 
 
 class _Resizing(NamedTuple):
-    """From the image `old` to the image `new`. A scale of 0 is none."""
+    """Describes resizing an image from shape `old` to `new`. A scale of 0 means none was given."""
 
     old: Shape
     new: Shape
@@ -38,9 +38,9 @@ class _Resizing(NamedTuple):
 
     @property
     def sides(self) -> list[int]:
-        """Those that may change, in the order in which they are resized.
+        """Returns the spatial axes that may change, in the order in which they are resized.
 
-        Along the last side, pixels are read one by one, so its turn comes when the image is small.
+        Along the last axis pixels are read one by one, so it is resized while the image is small.
         """
         if self.old == self.new:
             return []
@@ -50,7 +50,7 @@ class _Resizing(NamedTuple):
         return changing if shrinks else changing[::-1]
 
     def repeats(self, side: int) -> int | None:
-        """How often each pixel appears in turn, if that is all that happens to this side."""
+        """Returns how often each pixel repeats along this axis, or None if it is not a repeat."""
         old, new = self.old[side], self.new[side]
         times = new // old if old != 0 else 0
         if self.method != "floor" or self.align_corners or not isinstance(times, int):
@@ -60,7 +60,7 @@ class _Resizing(NamedTuple):
         return times if whole and DType.float32.round(1 / times) >= 1 / times else None
 
     def coordinates(self, side: int, dtype: DType) -> Value:
-        """Where each new pixel lies among the old ones, in an image of that type."""
+        """Returns each new pixel's coordinate in the old image, whose type is `dtype`."""
         position = ir.iota([self.new[side]], 0).astype(DType.float32)
         step = self._step(side)
         if self.method == "cubic":  # the only one whose weights Paddle gives the image's type
@@ -87,7 +87,7 @@ class _Resizing(NamedTuple):
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
-    """`int(size * scale)`, with the rounding of that product."""
+    """Returns `int(size * scale)`, rounded as that floating-point product is."""
     if isinstance(size, int):
         return int(size * scale)
     numerator, denominator = Fraction(scale).limit_denominator(1000).as_integer_ratio()

@@ -1,4 +1,4 @@
-"""Joining and splitting."""
+"""Translates joining and splitting."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from .registry import Outputs, translates
 
 
 def cut(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+    """Splits `x` along `axis` into pieces of these lengths, which must add up to its size."""
     problem = f"cannot cut axis {axis} of {x.type} into {list(lengths)}"
     ir.assume_equal(dims.total(lengths), x.shape[x.axis(axis)], problem)
     pieces: list[Value] = []
@@ -33,7 +34,7 @@ def concat_grad(x: list[Value], out_grad: Value, *, axis: int) -> Outputs:
 
 @translates("split")
 def split(x: Value, *, sections: Shape, axis: int) -> Outputs:
-    """A -1 stands for all that is left."""
+    """Splits `x` into `sections`, where -1 stands for all that is left."""
     rest = x.shape[x.axis(axis)] - dims.total(n for n in sections if n != -1)
     return {"out": cut(x, axis, [rest if n == -1 else n for n in sections])}
 

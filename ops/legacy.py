@@ -1,4 +1,4 @@
-"""Ops that only old programs have, under the names that Paddle gives them in PIR."""
+"""Translates ops that only old programs have, under the names that Paddle gives them in PIR."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def _aligned(x: Value, y: Value, axis: int) -> dict[str, Value]:
 
 
 def aligned_by_axis(plain: Translator, is_gradient: bool) -> Translator:
-    """An old `elementwise_*` op lines its smaller operand up with `axis`, not with the end."""
+    """Adapts a translator to the broadcasting of the old `elementwise_*` ops.
+
+    They align the operand of lower rank at `axis`, not at the last axis.
+    """
 
     def forward(x: Value, y: Value, *, axis: int) -> Outputs:
         return plain(_aligned(x, y, axis), {}, ["out"])

@@ -1,4 +1,7 @@
-"""Losses. Paddle builds the simplest from arithmetic, and that of logits is with softmax."""
+"""Translates losses.
+
+Paddle builds the simplest ones from arithmetic, and softmax cross entropy is in softmax.py.
+"""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Shape, Value, fused
@@ -7,7 +10,7 @@ from .activation import logsigmoid, sigmoid
 from .indexing import checked
 from .registry import Outputs, is_bug_compatible, require, translates
 
-LARGEST_CROSS_ENTROPY = 1e20  # Paddle's stand-in for that of a probability of 0
+LARGEST_CROSS_ENTROPY = 1e20  # Paddle's stand-in for -log(0)
 
 
 def _like(label: Value, x: Value) -> Value:
@@ -63,7 +66,10 @@ def _counting(terms: Value, label: Value, normalize: bool, ignore_index: int) ->
 def bce_with_logits(
     x: Value, label: Value, pos_weight: Value | None, *, normalize: bool, ignore_index: int
 ) -> Value:
-    """`pos_weight` has been mixed with the label already, and is 1 for a negative example."""
+    """Returns the binary cross entropy of logits.
+
+    Paddle has already mixed `pos_weight` with the label, so it is 1 for a negative example.
+    """
     label = _like(label, x)
     if pos_weight:
         loss = (1 - label) * x - pos_weight * logsigmoid(x)
@@ -85,7 +91,7 @@ def bce_with_logits_grad(
     slope = sigmoid(x) - label
     if pos_weight:
         slope -= (pos_weight - 1) * sigmoid(-x)
-    elif is_bug_compatible():  # its two terms take different sides of the kink at 0
+    elif is_bug_compatible():  # Paddle's two terms take different sides of the kink at 0
         slope -= ir.equal(x, 0).astype(x.dtype)
     return _counting(out_grad * slope, label, normalize, ignore_index)
 
@@ -125,7 +131,7 @@ def label_smooth_grad(out_grad: Value, *, epsilon: float) -> Value:
 
 
 class _Classes:
-    """Hard labels for scores of that `shape`. Every tensor here keeps the classes' axis."""
+    """Holds hard labels for scores of a given `shape`. Every tensor here keeps the class axis."""
 
     def __init__(self, label: Value, shape: Shape, axis: int, ignore_index: int) -> None:
         label = label.reshape(ir.replaced(shape, axis, 1))
@@ -181,7 +187,7 @@ def nll_loss_grad(
     return classes.amid_zeros(-each * classes.weights(weight, input.dtype))
 
 
-def _surprise(probability: Value) -> Value:
+def _negative_log(probability: Value) -> Value:
     return ir.minimum(-ir.log(probability), LARGEST_CROSS_ENTROPY)
 
 
@@ -189,14 +195,14 @@ def _surprise(probability: Value) -> Value:
 def cross_entropy(
     x: Value, label: Value, *, ignore_index: int, soft_label: bool = False
 ) -> Outputs:
-    """Of probabilities. Only the old IR has it."""
+    """Returns the cross entropy of probabilities. Only Paddle's old IR has this op."""
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
     if soft_label:
-        return {"out": (_like(label, x) * _surprise(x)).sum(-1, keepdims=True)}
+        return {"out": (_like(label, x) * _negative_log(x)).sum(-1, keepdims=True)}
     classes = _Classes(label, x.shape, x.axis(-1), ignore_index)
     picked = classes.pick(x)
     return {
-        "out": ir.where(classes.counted, _surprise(picked), 0).reshape(label.shape),
+        "out": ir.where(classes.counted, _negative_log(picked), 0).reshape(label.shape),
         "match_x": picked,
         "x_shape": ir.full((*x.shape, 0), 0, x.dtype),
     }
@@ -224,7 +230,7 @@ def cross_entropy_grad2(
 def warpctc(
     logits: Value, label: Value, logits_length: Value, labels_length: Value, *, blank: int
 ) -> Outputs:
-    """The CTC loss of padded sequences. The gradient comes with it."""
+    """Returns the CTC loss of padded sequences, and its gradient as a saved tensor."""
     ir.expect(logits.rank == 3 and label.rank == 2, f"cannot align {logits.type} with {label.type}")
     (time, batch, classes), longest = logits.shape, label.shape[1]
     for margin in (blank, classes - 1 - blank):

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Translates matrix products."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, fused
@@ -47,7 +47,7 @@ def mv_grad(x: Value, vec: Value, out_grad: Value) -> Outputs:
 
 @translates("addmm", "baddbmm")
 def addmm(input: Value, x: Value, y: Value, *, alpha: float, beta: float) -> Value:
-    """As in BLAS, a `beta` of 0 hides even a NaN in `input`."""
+    """Returns `alpha * x @ y + beta * input`. As in BLAS, a `beta` of 0 hides even a NaN."""
     product = matmul(x, y, alpha=alpha)
     return product + input.broadcast_to(product.shape) * beta if beta else product
 
@@ -62,7 +62,7 @@ def addmm_grad(
 
 @translates("dot")
 def dot(x: Value, y: Value) -> Value:
-    """Of two vectors, or of each pair of rows."""
+    """Returns the dot product of two vectors, or of each pair of rows."""
     return (x * ir.with_shape(y, x.shape)).sum(-1)
 
 

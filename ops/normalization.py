@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""Translates normalisation."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,10 @@ def _asked_for(**libraries: bool) -> tuple[str, ...]:
 
 
 def _has_no_spread(x: Value) -> bool:
-    """Paddle leaves a batch of under two values a channel as it is, and learns nothing from it."""
+    """Says whether the batch has fewer than two values for each channel.
+
+    Paddle passes such a batch through unchanged, and learns nothing from it.
+    """
     count = dims.product((x.shape[0], *x.shape[2:]))
     if isinstance(count, int):
         return count < 2
@@ -59,7 +62,7 @@ def batch_norm(
         "mean_out": mean,
         "variance_out": variance,
         "saved_mean": saved_mean,
-        "saved_variance": inv_std,  # whatever its name says
+        "saved_variance": inv_std,  # despite its name
         "reserve_space": ir.full([0], 0, x.dtype),
     }
 
@@ -102,7 +105,7 @@ def batch_norm_grad(
 
 
 class _Groups(NamedTuple):
-    """A tensor seen as `shape`, in which each group lies along the axes from `first_axis` on."""
+    """Views a tensor as `shape`, in which each group spans the axes from `first_axis` on."""
 
     shape: Shape
     first_axis: int
@@ -186,7 +189,7 @@ def rms_norm(
     begin_norm_axis: int,
     quant_scale: float,
 ) -> Outputs:
-    """Paddle's CPU build has no gradient op for it."""
+    """Translates RMS norm, for which Paddle's CPU build has no gradient op."""
     require(quant_scale <= 0, "quantised results are not supported")
     require(residual or not bias, "a bias without a residual is not supported")
     rows = _Groups.trailing(x, begin_norm_axis)
@@ -229,9 +232,8 @@ def group_norm_grad(
     inv_std = ir.rsqrt(variance + epsilon)
     corrects_paddle(not scale, "a group norm without a weight")
     split = _Groups.of_channels(x, groups)
-    if (
-        scale and is_bug_compatible()
-    ):  # it recovers `x` from the result, which a weight of 0 has lost
+    if scale and is_bug_compatible():
+        # Paddle recovers `x` from the result, which has lost it wherever the weight is 0.
         centre = mean.reshape((*split.shape[:2], *(1 for _ in split.shape[2:])))
         is_lost = ir.equal(scale.reshape(split.affine), 0)
         x = ir.where(is_lost, centre, x.reshape(split.shape)).reshape(x.shape)
@@ -260,7 +262,7 @@ def instance_norm_grad(
 
 
 def _neighbour_sums(x: Value, n: int, data_format: str) -> Value:
-    """Over the `n` channels around each."""
+    """Returns the sum over the `n` channels centred on each channel."""
     ir.expect(n % 2 == 1, f"a window of {n} channels has no middle")
     axis = -1 if images.is_channels_last(data_format) else 1
     around = WindowGeometry((1,), (1,), (n // 2,), (n // 2,))

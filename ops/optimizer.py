@@ -1,4 +1,7 @@
-"""Parameter updates. Each becomes one loop that overwrites the parameter and its state."""
+"""Translates parameter updates.
+
+Each becomes one loop that overwrites the parameter and its state.
+"""
 
 from typing import Any
 
@@ -109,7 +112,11 @@ def sparse_adam(
     use_global_beta_pow: bool,
     amsgrad: bool,
 ) -> Outputs:
-    """`grad` has a row for each of `rows`, and `firsts` says where each of those first appears."""
+    """Translates Adam with a sparse gradient.
+
+    `grad[i]` is a gradient for the parameter's row `rows[i]`. Rows may repeat, and `firsts[i]` is
+    the position at which `rows[i]` first appears.
+    """
     # Unlike the dense kernel, this one advances the powers before it uses them.
     powers = beta1_pow * scalar(beta1, param.dtype), beta2_pow * scalar(beta2, param.dtype)
 

@@ -1,4 +1,4 @@
-"""Images as columns of patches."""
+"""Translates ops between images and columns of patches."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Value, WindowGeometry, dims, windows
@@ -7,7 +7,10 @@ from .registry import Ints, translates
 
 
 def _geometry(strides: Ints, paddings: Ints, dilations: Ints) -> WindowGeometry:
-    """Unlike a convolution, these list the padding as top, left, bottom, right."""
+    """Returns the window geometry.
+
+    Unlike a convolution's, `paddings` is top, left, bottom, right.
+    """
     ir.expect(len(paddings) == 4, f"{list(paddings)} cannot pad four sides")
     return WindowGeometry(strides, dilations, paddings[:2], paddings[2:])
 

@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Translates max and average pooling."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from paddle_bridge.ir import Shape, Value, WindowGeometry, dims, fused
 from . import images
 from .registry import Ints, Outputs, corrects_paddle, translates
 
-_EMPTY_MAXIMUM = float(np.finfo(np.float32).min)  # in Paddle, whatever the type
+_EMPTY_MAXIMUM = float(np.finfo(np.float32).min)  # Paddle's maximum of nothing, in any type
 
 
 class _Window(NamedTuple):
@@ -19,7 +19,7 @@ class _Window(NamedTuple):
     counted_padding: Shape
 
     def floored(self, maxima: Value) -> Value:
-        """Makes finite the maximum of any window that lies wholly in the padding."""
+        """Gives a finite maximum to any window that lies wholly in the padding, as Paddle does."""
         sides = zip(
             self.window * 2, self.geometry.pad_before + self.geometry.pad_after, strict=True
         )
@@ -39,10 +39,10 @@ def _window_of(
     global_pooling: bool,
     adaptive: bool,
 ) -> _Window | None:
-    """None for adaptive windows that do not simply tile the image."""
+    """Returns the pooling window, or None for adaptive windows that do not tile the image."""
     ones, zeros = (1,) * len(image), (0,) * len(image)
     ir.expect(global_pooling or len(kernel_size) == len(image), "the window has the wrong rank")
-    for size in image:  # Paddle fills such results with a value of each kernel's own
+    for size in image:  # each of Paddle's kernels has its own result for an empty image
         ir.assume_nonnegative(size - 1, f"the image {list(image)} is empty")
     if global_pooling or (adaptive and kernel_size == ones):
         return _Window(image, WindowGeometry(ones, ones, zeros, zeros), zeros * 2)
@@ -134,7 +134,7 @@ def pool_grad(
 
 
 def _as_pooled(value: Value, x: Value, pool: _Window | None, counts: Shape) -> Value:
-    """`value`, which must have the shape that pooling `x` gives."""
+    """Returns `value`, and requires it to have the shape that pooling `x` gives."""
     sides = pool.geometry.positions(x.shape[2:], pool.window) if pool else counts
     return ir.with_shape(value, (*x.shape[:2], *sides))
 

@@ -1,4 +1,4 @@
-"""Ranking, and the metric built on it."""
+"""Translates ranking, and the metric built on it."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Value
@@ -41,7 +41,7 @@ def topk_grad(x: Value, indices: Value, out_grad: Value, k: Value | None, *, axi
 def _first_extreme(
     x: Value, combine: str, axis: int, keepdims: bool, flatten: bool, dtype: DType | None
 ) -> Value:
-    """As in Paddle, NaN is passed over."""
+    """Returns the index of the first maximum or minimum. As in Paddle, NaN is skipped."""
     rows = x.reshape([x.size]) if flatten or not x.rank else x
     [axis] = nonempty_axes(rows, (0 if flatten else axis,))
     numbers = ir.where(ir.is_nan(rows), ir.primitives.identity_of(combine, x.dtype), rows)

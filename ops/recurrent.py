@@ -1,4 +1,4 @@
-"""LSTM, GRU and simple recurrent networks."""
+"""Translates LSTM, GRU and simple recurrent networks."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _rows(sequence: Value) -> Value:
 
 
 class _Sweep:
-    """One layer in one direction."""
+    """A sweep is one layer run in one direction."""
 
     def __init__(
         self,
@@ -106,14 +106,14 @@ def _at(x: Value, position: ir.Dim) -> Value:
 
 
 def _stacked(states: Sequence[Sequence[Value]]) -> list[Value]:
-    """From each sweep's states to each kind of state, for all sweeps."""
+    """Stacks the states of all sweeps into one tensor for each kind of state."""
     kinds = zip(*states, strict=True)
     return [ir.concat([ir.unsqueeze(state, 0) for state in kind], 0) for kind in kinds]
 
 
 @dataclass(frozen=True)
 class _Dropout:
-    """Between layers. As in Paddle, one mask serves them all."""
+    """Applies dropout between layers. As in Paddle, all layers share one mask."""
 
     kept: Value | None
     probability: float
@@ -205,7 +205,7 @@ def rnn(
     seed: int = 0,
     is_test: bool = False,
 ) -> Outputs:
-    """The reserve holds only the mask for dropout."""
+    """Translates a whole network. Unlike Paddle's, its `reserve` holds only the dropout mask."""
     kept = None
     if _drops(dropout_prob, num_layers, is_test):
         width = weight_list[1].shape[-1] * (1 + is_bidirec)
@@ -240,7 +240,10 @@ def rnn_grad(
     mode: str,
     is_test: bool = False,
 ) -> Outputs:
-    """States the forward pass again. In the forward op's segment, the two are merged into one."""
+    """Rebuilds the forward pass and returns its gradients.
+
+    If the forward op is in the same segment, the two forward passes are merged into one.
+    """
     require(reserve.dtype is DType.bool, "Paddle runs its forward op")
     corrects_paddle(is_bidirec and sequence_length, "both directions with lengths")
     dropout = _Dropout(reserve if _drops(dropout_prob, num_layers, is_test) else None, dropout_prob)
@@ -254,6 +257,9 @@ def rnn_grad(
 def coalesce_tensor(
     input: list[Value], *, copy_data: bool, set_constant: bool, use_align: bool
 ) -> Outputs:
-    """Recurrent layers emit this to lay their weights out for cuDNN, and read none of it."""
+    """Joins tensors into one buffer.
+
+    Recurrent layers emit this op to lay their weights out for cuDNN, and never read the result.
+    """
     require(copy_data and not set_constant and not use_align, "it does not just join its operands")
     return {"output": input, "fused_output": ir.concat([x.reshape([x.size]) for x in input], 0)}

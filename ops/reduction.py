@@ -1,4 +1,4 @@
-"""Reductions. An empty list of axes means all of them."""
+"""Translates reductions. An empty list of axes means all of them."""
 
 import math
 
@@ -15,14 +15,14 @@ def reduced_axes(x: Value, axis: Ints, reduce_all: bool = False) -> Ints:
 
 
 def spread(gradient: Value, x: Value, axes: Ints) -> Value:
-    """A reduction's result or gradient, repeated to the shape of its operand `x`."""
+    """Broadcasts a reduction's result or gradient back to the shape of its operand `x`."""
     return gradient.reshape(1 if a in axes else n for a, n in enumerate(x.shape)).broadcast_to(
         x.shape
     )
 
 
 def _from_zero(total: Value, x: Value) -> Value:
-    """A sum starts from +0, even if it has a single term."""
+    """Turns -0 into +0 in a sum of one term, because a sum starts from +0."""
     return total + 0 if total.size == x.size and total.dtype.is_float else total
 
 
@@ -59,7 +59,7 @@ def mean_all_grad(x: Value, out_grad: Value) -> Value:
 
 
 def nonempty_axes(x: Value, axis: Ints) -> Ints:
-    """For reductions that make no sense of no elements."""
+    """Returns the reduced axes and requires that none is empty, as a maximum or minimum needs."""
     axes = reduced_axes(x, axis)
     for a in axes:
         ir.assume_nonnegative(x.shape[a] - 1, f"axis {a} of {x.type} is empty")
@@ -78,7 +78,7 @@ def min_(x: Value, *, axis: Ints, keepdim: bool) -> Value:
 
 @translates("max_grad", "min_grad", "amax_grad", "amin_grad")
 def max_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
-    """Equal extremes share the gradient."""
+    """Shares the gradient evenly among equal extremes."""
     axes = reduced_axes(x, axis, reduce_all)
     extreme = ir.equal(x, spread(out, x, axes)).astype(x.dtype)
     return extreme * spread(out_grad, x, axes) / extreme.sum(axes, keepdims=True)
@@ -91,7 +91,7 @@ def prod(x: Value, *, axis: Ints, keepdim: bool, reduce_all: bool) -> Value:
 
 @translates("prod_grad")
 def prod_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
-    """The product of the other elements, which dividing `out` cannot give at a zero."""
+    """Multiplies by the product of the other elements, which `out / x` cannot give at a zero."""
     axes, zero = reduced_axes(x, axis, reduce_all), ir.equal(x, 0)
     if is_bug_compatible():
         return spread(out_grad, x, axes) * spread(out, x, axes) / x

@@ -1,8 +1,8 @@
-"""The translators, by Paddle's op names. docs/adding-an-op.md shows how to write one.
+"""Registers the translators by Paddle's op names. docs/adding-an-op.md shows how to write one.
 
 A translator's positional parameters are the op's tensor operands. Its keyword-only parameters are
-attributes, or operands that must be known while compiling. All go by Paddle's own names, with
-an underscore after one that is a keyword in Python.
+attributes, or operands that must be known while compiling. All go by Paddle's own names, with an
+underscore after one that is a keyword in Python.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def is_bug_compatible() -> bool:
-    """Whether to give Paddle's result even where it is wrong.
+    """Says whether to give Paddle's result even where it is wrong.
 
     In dygraph Paddle's own kernels run a step until it is compiled, and the two have to agree.
     """
@@ -40,13 +40,18 @@ def is_bug_compatible() -> bool:
 
 
 def corrects_paddle(is_wrong: object, case: str) -> None:
-    """Notes a case that the translator gets right and Paddle's kernel does not."""
+    """Marks a case that the translator gets right and Paddle's kernel does not.
+
+    The op is declined in that case if the translation has to be bug-compatible.
+    """
     require(
         not (is_wrong and is_bug_compatible()), f"Paddle's own result for {case} must not change"
     )
 
 
 class Translator:
+    """A translator turns one Paddle op into IR. Its function's signature is the op's schema."""
+
     def __init__(
         self, function: Callable[..., Any], mistyped: Collection[str], private: Collection[str]
     ) -> None:
@@ -62,7 +67,7 @@ class Translator:
 
     @cached_property
     def sizes(self) -> list[str]:
-        """The parameters that may depend on sizes which are known only at run time."""
+        """Returns the parameters that may depend on sizes which are known only at run time."""
         return [name for name, hint in self._hints.items() if hint in (Shape, Dim, Bound)]
 
     def has(self, name: str) -> bool:
@@ -73,14 +78,17 @@ class Translator:
         return parameter is not None and parameter.kind is not parameter.KEYWORD_ONLY
 
     def needs_value_of(self, attribute: str) -> bool:
-        """Whether the attribute has to be known while compiling."""
+        """Says whether the attribute has to be known while compiling."""
         is_attribute = self.has(attribute) and not self.is_operand(attribute)
         return is_attribute and self._hints[_as_parameter(attribute)] != Number
 
     def __call__(
         self, operands: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Sequence[str]
     ) -> Outputs:
-        """The function may return just its first output, or a tuple of them all."""
+        """Binds operands and attributes to the function, and returns its outputs by name.
+
+        The function may return a mapping, a tuple of all its outputs, or just the first.
+        """
         for name, operand in operands.items():
             require(
                 operand is None or name in self.parameters, f"the operand {name} is not supported"
@@ -134,7 +142,9 @@ TRANSLATORS: dict[str, Translator] = {}
 def translates(
     *ops: str, mistyped: Collection[str] = (), private: Collection[str] = ()
 ) -> Callable[[Function], Function]:
-    """`mistyped` lists outputs that Paddle's kernel fills with another type than it declares.
+    """Registers the decorated function as the translator of `ops`.
+
+    `mistyped` lists outputs that Paddle's kernel fills with another type than it declares.
 
     `private` lists outputs whose contents differ from Paddle's. The op and the readers of such an
     output are offloaded together or not at all.
@@ -150,11 +160,12 @@ def translates(
 
 
 def find(op: str) -> Translator | None:
-    """An in-place op, like `sgd_`, computes what its plain form does."""
+    """Returns the op's translator, if any. An in-place op like `sgd_` can use its plain form's."""
     return TRANSLATORS.get(op) or TRANSLATORS.get(op.removesuffix("_"))
 
 
 def lookup(op: str) -> Translator:
+    """Returns the op's translator, or declines the op if it has none."""
     translator = find(op)
     if translator is None:
         raise Declined("there is no translator for it")
@@ -162,10 +173,10 @@ def lookup(op: str) -> Translator:
 
 
 def scalar(operand: Value, dtype: DType) -> Value:
-    """A tensor of one element, ready for arithmetic with tensors of that type."""
+    """Converts a tensor of one element to a scalar of type `dtype`."""
     return operand.reshape(()).astype(dtype)
 
 
 def number(attribute: Number, dtype: DType) -> Number:
-    """Likewise for an attribute, which stays a plain number if it is one."""
+    """Casts an attribute to `dtype` if it is a run-time value. A plain number stays as it is."""
     return attribute.astype(dtype) if isinstance(attribute, Value) else attribute

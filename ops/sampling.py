@@ -1,4 +1,4 @@
-"""Reading images at computed coordinates."""
+"""Translates ops that read images at computed coordinates."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def _product(factors: Iterable[Value]) -> Value:
 
 class _Corner(NamedTuple):
     sides: tuple[int, ...]  # along each axis, 0 for the pixel before the point and 1 for that after
-    shares: list[Value]  # of the point's value, along each axis
+    shares: list[Value]  # the interpolation weight along each axis
     pixel: Value  # in row-major order, or 0 if it is not inside
     inside: Value
 
 
 class Points:
-    """Linear interpolation in `[batch, channels, *image]`, which has zeros all around it.
+    """Samples a zero-padded `[batch, channels, *image]` at points, by linear interpolation.
 
     Coordinates are in pixels, one `[batch, 1, points]` for each axis of the image.
     """
@@ -55,7 +55,7 @@ class Points:
         return ir.where(corner.inside, ir.gather(self.table, corner.pixel, 2), 0)
 
     def values(self) -> Value:
-        """`[batch, channels, points]`."""
+        """Returns the samples as `[batch, channels, points]`."""
         return _total(self._at(corner) * _product(corner.shares) for corner in self._corners())
 
     def image_grad(self, grad: Value) -> Value:
@@ -75,7 +75,7 @@ class Points:
 
 
 def _in_pixels(at: Value, size: Dim, padding_mode: str, align_corners: bool) -> tuple[Value, Value]:
-    """A coordinate that spans the image from -1 to 1, and the derivative of the conversion."""
+    """Returns a coordinate in [-1, 1] converted to pixels, and the conversion's derivative."""
     extent = ir.full((), size - 1 if align_corners else size, at.dtype)
     margin = 0 if align_corners else 0.5
     at, slope = (at + 1) * (extent * 0.5) - margin, extent * 0.5
@@ -126,7 +126,7 @@ def grid_sample_grad(
 
 
 def _lattice(image: Shape, dtype: DType, align_corners: bool) -> Value:
-    """`[pixels, axes + 1]`: the coordinates of each pixel, as a grid lists them, and then a 1."""
+    """Returns each pixel's homogeneous coordinates, last axis first, as `[pixels, axes + 1]`."""
     shape = (*image, 1)
     columns = [ir.full(shape, 1, dtype)]
     for axis, size in enumerate(image):

@@ -1,4 +1,4 @@
-"""Running sums."""
+"""Translates running sums."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Value, fused

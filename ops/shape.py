@@ -1,4 +1,4 @@
-"""Shapes, the order of axes, and repetition."""
+"""Translates changes of shape and of the order of axes, and repetition."""
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Shape, Value, dims
@@ -9,7 +9,7 @@ from .registry import Ints, Outputs, translates
 
 @translates("reshape")
 def reshape(x: Value, *, shape: Shape) -> Value:
-    """A 0 copies the size that `x` has there, unless `x` is empty and there is no -1."""
+    """Reshapes `x`. A 0 copies the size of that axis, unless `x` is empty and there is no -1."""
     if 0 in shape and -1 not in shape:
         if x.size == 0:
             return x.reshape(shape)
@@ -43,7 +43,7 @@ def unsqueeze(x: Value, *, axis: Ints) -> Value:
 
 @translates("squeeze")
 def squeeze(x: Value, *, axis: Ints) -> Value:
-    """Axes that are not of size 1 are left alone."""
+    """Removes the given axes, except those that are not of size 1."""
     named = x.axes(axis or None) if x.rank else ()
     for size in (x.shape[a] for a in named if not isinstance(x.shape[a], int)):
         ir.assume_nonnegative(size - 2, "")
@@ -72,7 +72,7 @@ def transpose_grad(out_grad: Value, *, perm: Ints) -> Value:
 
 @translates("expand")
 def expand(x: Value, *, shape: Shape) -> Value:
-    """A -1 keeps the size that `x` has there."""
+    """Broadcasts `x` to `shape`, where -1 keeps the size of that axis."""
     own = _with_rank(x.shape, len(shape))
     ir.expect(len(own) == len(shape), f"cannot expand {x.type} to {list(shape)}")
     sizes = [old if new == -1 else new for old, new in zip(own, shape, strict=True)]
@@ -118,7 +118,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 class _Tiling:
-    """Each axis of the result as two: which copy, and where in it."""
+    """Splits each axis of a tiled result in two: which copy, and the position within that copy."""
 
     def __init__(self, x: Value, repeats: Shape) -> None:
         pairs = [*zip(_with_rank(repeats, x.rank), _with_rank(x.shape, len(repeats)), strict=True)]

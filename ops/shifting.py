@@ -1,4 +1,4 @@
-"""Shifts, padding and triangles.
+"""Translates shifts, padding and triangles.
 
 The gradients are views, so the loop that adds a value's gradients reads them where they are.
 """
@@ -20,7 +20,10 @@ def flip(x: Value, *, axis: Ints) -> Value:
 
 
 def _rotate(x: Value, axis: int, shift: Dim) -> Value:
-    """Two shifted views read whole vectors, where one that wraps around could not."""
+    """Rolls one axis by selecting between two shifted views.
+
+    Each of those can be read a vector at a time, unlike a single view that wraps around.
+    """
     size = x.shape[axis]
     if size == 0 or (shift := shift % size) == 0:
         return x
@@ -61,7 +64,7 @@ def pad_grad(
 
 
 def _image_margins(paddings: Shape, data_format: str) -> dict[int, tuple[Dim, Dim]]:
-    """By axis. Paddle lists the width's first."""
+    """Returns the padding before and after each padded axis. Paddle lists the width's first."""
     ir.expect(len(paddings) == 6, f"{list(paddings)} cannot pad three axes")
     width = 4 if data_format == "NCDHW" else 3
     margins = {width - i: (paddings[2 * i], paddings[2 * i + 1]) for i in range(3)}
@@ -73,7 +76,7 @@ def _for_every_axis(margins: dict[int, tuple[Dim, Dim]]) -> Shape:
 
 
 def _margin_sources(mode: str, size: Dim, before: Dim, after: Dim) -> tuple[Span, Span]:
-    """The elements that the margins copy. A step of 0 repeats one."""
+    """Returns the spans that the two margins copy. A step of 0 repeats one element."""
     for amount in (before, after):
         ir.assume_nonnegative(amount, f"{mode} padding cannot be negative")
         spare = {"reflect": size - 1 - amount, "circular": size - amount}.get(mode, size - 1)
@@ -120,7 +123,7 @@ def pad3d_grad(x: Value, out_grad: Value, *, paddings: Shape, mode: str, data_fo
 
 
 def _above_diagonal(x: Value) -> Value:
-    """By how far each element is."""
+    """Returns how far each element lies above the main diagonal."""
     ir.expect(x.rank >= 2, f"{x.type} has no diagonal")
     return ir.iota(x.shape, -1) - ir.iota(x.shape, -2)
 

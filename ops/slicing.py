@@ -1,4 +1,4 @@
-"""Slices. Each is a view, and so is its gradient."""
+"""Translates slices. Each is a view, and so is its gradient."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FAR = 1 << 30  # Paddle writes an open end as a bound at least this large
 
 
 class Span(NamedTuple):
-    """Positions along one axis, all of which exist."""
+    """A span is a strided range of positions along one axis, all of which are in bounds."""
 
     start: Dim
     length: Dim
@@ -22,13 +22,17 @@ class Span(NamedTuple):
 
 
 def take(x: Value, spans: Mapping[int, Span]) -> Value:
+    """Slices `x` by a span for each of the given axes."""
     for axis, span in spans.items():
         x = ir.slice_axis(x, axis, *span)
     return x
 
 
 def place(part: Value, spans: Mapping[int, Span], shape: Shape) -> Value:
-    """The adjoint of `take`: `part` amid zeros. As a view, it costs no pass of its own."""
+    """Puts `part` at `spans` amid zeros, which is the adjoint of `take`.
+
+    As a view, it costs no pass of its own.
+    """
     part = ir.with_shape(part, _part_shape(spans, shape))
     index, inside = list(dims.indices(shape)), []
     for axis, (start, length, step) in spans.items():
@@ -43,14 +47,17 @@ def _part_shape(spans: Mapping[int, Span], shape: Shape) -> Shape:
 
 
 def _from_front(bound: Dim, size: Dim) -> Dim:
-    """The sign of a symbolic bound is a guess, which a guard checks."""
+    """Counts a bound from the front.
+
+    The sign of a symbolic one is a guess, which a guard checks.
+    """
     negative = dims.estimate(bound) < 0
     ir.assume_nonnegative(-1 - bound if negative else bound, "")
     return bound + size if negative else bound
 
 
 def _clamped(bound: Dim, size: Dim, low: int, narrow: bool) -> Dim:
-    """A bound as Python treats it, between `low` and `size + low`.
+    """Clamps a slice bound to between `low` and `size + low`, as Python does.
 
     Where the outcome is all but certain it is assumed, which keeps the result's size simple:
     `x[:1]` must have size 1 rather than `min(1, n)`, or it would not broadcast.
@@ -85,7 +92,7 @@ def _single(size: Dim, index: Dim) -> Span:
 
 
 class _Selection:
-    """`x[...]`. Axes that are `dropped` were indexed by a number rather than by a range."""
+    """A selection is `x[...]`. The `dropped` axes are indexed by a number rather than a range."""
 
     def __init__(
         self, x: Value, axes: Ints, starts: Shape, ends: Shape, steps: Ints = (), dropped: Ints = ()
@@ -112,7 +119,7 @@ class _Selection:
         return ir.where(selected, self.amid_zeros(spread), x)
 
     def aligned(self, values: Value) -> Shape:
-        """The shape of values to write, less the leading axes of size 1 that they may have."""
+        """Returns the shape of values to write, less any extra leading axes of size 1."""
         return values.shape[max(0, values.rank - len(self.shape)) :]
 
 

@@ -1,4 +1,4 @@
-"""Softmax and cross entropy."""
+"""Translates softmax and cross entropy."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ _LOG_OF_ZERO = -1e20  # in Paddle's cross entropy of probabilities
 
 
 def _along_axis(op: Callable[..., Value], axis: int, x: Value, *others: Value) -> Value:
-    """A scalar is a row of one."""
+    """Applies `op` along `axis`, treating a scalar as a row of one element."""
     rows = [ir.with_shape(value, x.shape).reshape(x.shape or [1]) for value in (x, *others)]
     return op(*rows, axis=rows[0].axis(axis)).reshape(x.shape)
 
@@ -34,7 +34,10 @@ def softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
 
 
 def _floored(logits: Value, axis: int) -> Value:
-    """Paddle's floor holds for all logits, where the fused ops keep it only for masks."""
+    """Applies Paddle's floor to all logits, if the translation has to be bug-compatible.
+
+    In log-probabilities, the fused ops apply it only to masked logits.
+    """
     if not is_bug_compatible() or logits.rank == 0:
         return logits
     return ir.maximum(shifted(logits, logits.axis(axis)), FLOOR)
@@ -51,6 +54,7 @@ def log_softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
 
 
 def check_classes(label: Value, classes: ir.Dim, ignore_index: int) -> None:
+    """Checks at run time that each label is a class or `ignore_index`."""
     ir.assume_nonnegative(classes - 1, "there are no classes")
     label = label.astype(DType.int64)
     invalid = ((label < 0) | (label >= classes)) & ir.not_equal(label, ignore_index)
@@ -87,7 +91,7 @@ def cross_entropy_with_softmax_grad(
 ) -> Value:
     require(soft_label == label.dtype.is_float, f"the labels are {label.dtype}")
     axis = softmax.axis(axis)
-    if use_softmax and soft_label and is_bug_compatible():  # it takes the labels to sum to 1
+    if use_softmax and soft_label and is_bug_compatible():  # Paddle assumes that labels sum to 1
         return (softmax - label) * loss_grad
     if use_softmax:
         return fused.softmax_cross_entropy_grad(

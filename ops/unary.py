@@ -1,4 +1,4 @@
-"""Mathematical functions of one tensor."""
+"""Translates mathematical functions of one tensor."""
 
 import math
 
@@ -10,7 +10,7 @@ from .registry import require, translates
 
 @translates("sign")
 def sign(x: Value) -> Value:
-    """NaN stays, and either zero gives +0."""
+    """Returns the sign of `x`. NaN stays NaN, and either zero gives +0."""
     return ir.where(x > 0, 1, ir.where(x < 0, -1, x + 0))
 
 
@@ -76,7 +76,7 @@ def exp_grad(out: Value, out_grad: Value) -> Value:
 
 @translates("expm1")
 def expm1(x: Value) -> Value:
-    """This form subtracts nothing, so it keeps its digits near 0."""
+    """Returns `exp(x) - 1` in a form that subtracts nothing, and so stays accurate near 0."""
     return ir.tanh(0.5 * x) * (ir.exp(x) + 1)
 
 
@@ -106,7 +106,7 @@ def log1p_grad(x: Value, out_grad: Value) -> Value:
 
 
 def _log_to_base(x: Value, base: int) -> Value:
-    """In double precision, so that `floor(log2(8))` is 3."""
+    """Computes the logarithm in double precision, so that `floor(log2(8))` is 3."""
     require(x.dtype is DType.float32, f"{x.dtype} is not supported")
     return (ir.log(x.astype(DType.float64)) / math.log(base)).astype(x.dtype)
 

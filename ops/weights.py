@@ -1,4 +1,4 @@
-"""A served model's parameters, which nothing can overwrite."""
+"""Translates a served model's parameters, which are constants because nothing overwrites them."""
 
 from paddle_bridge.ir import Value
 from paddle_bridge.ir.weights import Weight

@@ -48,16 +48,17 @@ Scripts depend on these, so the bridge does as Paddle does:
 
 
 def forward_of(op: str) -> str:
-    """The op itself, unless it is a gradient."""
+    """Returns the forward op of a gradient op, and any other op unchanged."""
     if op == "adam_dense_param_sparse_grad":
         return "adam"
     return re.sub(r"(_double|_triple|_grad)?_grad(?=\d*$)", "", op)
 
 
 def family_of(op: str) -> str:
-    """The first sentence of the docstring of its translator's module."""
+    """Returns the title that follows "Translates" in the docstring of the translator's module."""
     docstring = inspect.getdoc(inspect.getmodule(TRANSLATORS[op].function)) or ""
-    return re.split(r"\.(?:\s|$)", docstring)[0]
+    title = re.split(r"\.(?:\s|$)", docstring)[0].removeprefix("Translates ")
+    return title[:1].upper() + title[1:]
 
 
 def listed(ops: Iterable[str]) -> str:

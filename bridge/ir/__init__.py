@@ -1,4 +1,4 @@
-"""The graph IR: a few primitives, and fused ops that decompose into them.
+"""Defines the graph IR: a few primitives, and fused ops that decompose into them.
 
 Modules and names that translators use are gathered here, as in `ir.where(x > 0, x, 0)`.
 """

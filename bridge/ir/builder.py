@@ -1,4 +1,4 @@
-"""The builder collects what making nodes produces on the side: guards, checks and random masks."""
+"""Collects the side effects of building a graph: guards, checks and random masks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,8 @@ from .graph import Draw, Value, expect
 
 @dataclass
 class Builder:
+    """A builder holds the guards, checks and random masks of the graph that is being built."""
+
     guards: dict[Dim, None] = field(default_factory=dict)  # each is assumed not to be negative
     checks: list[Value] = field(default_factory=list)
     masks: dict[Value, Draw] = field(default_factory=dict)  # inputs that are new on every run
@@ -34,7 +36,10 @@ def building() -> Iterator[Builder]:
 
 
 def assume_nonnegative(dim: Dim, problem: str) -> None:
-    """Raises if that is false, and leaves a guard for the executor if it is not yet known."""
+    """Requires `dim >= 0`.
+
+    Raises if it is a negative int, and adds a guard if it is not provable.
+    """
     if isinstance(dim, int):
         expect(dim >= 0, problem)
     elif not dims.is_nonnegative(dim):
@@ -42,6 +47,7 @@ def assume_nonnegative(dim: Dim, problem: str) -> None:
 
 
 def assume_equal(a: Dim, b: Dim, problem: str) -> None:
+    """Requires `a == b`, with guards if that is known only at run time."""
     if a != b:
         assume_nonnegative(a - b, problem)
         assume_nonnegative(b - a, problem)

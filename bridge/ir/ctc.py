@@ -1,4 +1,7 @@
-"""The forward-backward algorithm of connectionist temporal classification (Graves et al., 2006)."""
+"""Defines the loss of connectionist temporal classification (Graves et al., 2006).
+
+The NumPy definition uses the forward-backward algorithm.
+"""
 
 from __future__ import annotations
 
@@ -57,6 +60,6 @@ def _define(
     return {"loss": loss, "grad": grad}
 
 
-# From log-probabilities of shape [time, batch, classes], gives each sequence's loss, and its
+# This op maps log-probabilities of shape [time, batch, classes] to each sequence's loss and its
 # gradient with respect to the logits. Both are zero for a label that is too long to be aligned.
 CTC = OpaqueOp("ctc", _types, _define)

@@ -1,4 +1,4 @@
-"""Symbolic integers, for sizes and for index arithmetic alike.
+"""Defines symbolic integers, for sizes and for index arithmetic alike.
 
 A `Dim` is an int or a polynomial in canonical form, so equal expressions compare equal. A remainder
 is written `i - i // n * n`, which lets the index arithmetic of a reshape cancel by itself.
@@ -15,14 +15,14 @@ TYPICAL_SIZE = 64
 
 
 class Atom(str):
-    """An indivisible factor. It is its own printed form, which also orders and hashes it."""
+    """An atom is an indivisible factor. It is its own printed form, which orders and hashes it."""
 
     symbols: frozenset[Symbol]
     nonnegative: bool
 
 
 class Symbol(Atom):
-    """A size known only at run time or, given an `extent`, an index in `range(extent)`."""
+    """A symbol is a size known only at run time or, given an `extent`, an index below that."""
 
     name: str
     extent: Dim | None
@@ -39,7 +39,7 @@ class Symbol(Atom):
 
 
 class Call(Atom):
-    """`floordiv`, `min` or `max` of two dims."""
+    """A call is the `floordiv`, `min` or `max` of two dims."""
 
     function: str
     args: tuple[Dim, Dim]
@@ -57,7 +57,7 @@ Terms: TypeAlias = dict[Monomial, int]
 
 
 class Poly:
-    """A sum of products of atoms that is not a constant. Build one with arithmetic."""
+    """A polynomial is a non-constant sum of products of atoms. Build one with arithmetic."""
 
     __slots__ = ("_hash", "terms")
 
@@ -152,7 +152,7 @@ def symbols(dim: Dim) -> frozenset[Symbol]:
 
 
 def as_symbol(dim: Dim) -> Symbol | None:
-    """The symbol that `dim` consists of, if it is just that."""
+    """Returns the symbol if `dim` is a single bare symbol, and otherwise None."""
     match list(terms(dim).items()):
         case [((Symbol() as symbol,), 1)]:
             return symbol
@@ -160,7 +160,7 @@ def as_symbol(dim: Dim) -> Symbol | None:
 
 
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
-    """What `dim` grows by when `symbol` grows by one, or None if it is not linear in it."""
+    """Returns the coefficient of `symbol` in `dim`, or None if `dim` is not linear in it."""
     result: Terms = {}
     for monomial, factor in terms(dim).items():
         others = tuple(atom for atom in monomial if symbol not in atom.symbols)
@@ -172,7 +172,7 @@ def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
 
 
 def is_nonnegative(dim: Dim) -> bool:
-    """Whether that is certain. Indices that pull the sum down are taken at their largest."""
+    """Says whether `dim >= 0` is provable. Indices in negative terms are taken at their largest."""
     if isinstance(dim, int):
         return dim >= 0
     bound: list[Dim] = []
@@ -214,7 +214,10 @@ def _is_below(dim: Dim, bound: Dim) -> bool:
 
 
 def _without_fastest_index(a: Dim, b: Dim) -> Dim | None:
-    """`(i + n * j) // (n * m)` is `j // m` for `i < n`, which keeps loops over `i` linear."""
+    """Simplifies `(i + n * j) // (n * m)` to `j // m` for `i < n`, or returns None.
+
+    That keeps loops over `i` linear.
+    """
     for symbol in sorted(symbols(a)):
         n = symbol.extent
         if n is not None and n not in (0, 1) and coefficient(a, symbol) == 1:
@@ -225,7 +228,10 @@ def _without_fastest_index(a: Dim, b: Dim) -> Dim | None:
 
 
 def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    """Some `(quotient, rest)` with `a == quotient * b + rest`; exact whenever `b` divides `a`."""
+    """Returns `(quotient, rest)` with `a == quotient * b + rest`.
+
+    The rest is 0 whenever `b` divides `a`.
+    """
     if b == 0:
         raise ZeroDivisionError(f"{a} // 0")
     lead, lead_factor = max(terms(b).items(), key=lambda term: (len(term[0]), term[0]))
@@ -292,12 +298,12 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 
 def estimate(dim: Dim) -> int:
-    """A plausible value, for choices that affect speed and never the result."""
+    """Returns a plausible value of `dim`, for choices that affect speed and never the result."""
     return int(fold(dim, lambda _: TYPICAL_SIZE))
 
 
 def indices(shape: Iterable[Dim], prefix: str = "i") -> Shape:
-    """An index that ranges over `shape`: a symbol for each axis, or 0 where it has one element."""
+    """Returns an index that ranges over `shape`: a symbol for each axis, or 0 for one of size 1."""
     return tuple(0 if n == 1 else Symbol(f"{prefix}{k}", n).dim for k, n in enumerate(shape))
 
 

@@ -1,4 +1,4 @@
-"""Element types."""
+"""Defines the element types of tensors."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class DType(enum.Enum):
         return int(np.iinfo(self.numpy).max) if self.is_integer else True
 
     def round(self, number: float) -> float:
-        """The Python number that an element holds after `number` is stored in it."""
+        """Returns the Python number that an element holds after `number` is stored in it."""
         with np.errstate(all="ignore"):
             stored: float = np.asarray(number).astype(self.numpy).item()
         return stored

@@ -1,4 +1,4 @@
-"""Checks and random masks, the two effects that a graph can have besides its updates.
+"""Defines checks and random masks, the two effects that a graph can have besides its updates.
 
 Both happen whether or not a result depends on them, so the builder keeps track of them.
 """

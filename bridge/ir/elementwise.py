@@ -1,4 +1,7 @@
-"""Elementwise primitives. Their nodes have operands of one shape; calling them broadcasts."""
+"""Defines the elementwise primitives.
+
+A node's operands have one shape, but calling an op broadcasts them.
+"""
 
 from collections.abc import Callable
 
@@ -30,11 +33,11 @@ def _bits(dtype: DType) -> bool:
 
 
 class Elementwise(Primitive):
-    """Each element of the output depends only on the operands' elements at the same position."""
+    """An elementwise op computes each element from the operands' elements at the same position."""
 
 
 class Arithmetic(Elementwise):
-    """An elementwise op whose operands have one type. Plain numbers take that type."""
+    """An arithmetic op is elementwise, with operands of one type. Plain numbers take that type."""
 
     def __init__(self, name: str, domain: Domain, result: DType | None = None) -> None:
         def rule(first: Type, *others: Type) -> Type:
@@ -74,7 +77,7 @@ add = Arithmetic("add", _numbers)
 subtract = Arithmetic("subtract", _numbers)
 multiply = Arithmetic("multiply", _numbers)
 divide = Arithmetic("divide", _floats)
-floor_divide = Arithmetic("floor_divide", _integers)  # by zero: zero
+floor_divide = Arithmetic("floor_divide", _integers)  # dividing by zero gives zero
 fmod = Arithmetic("fmod", _floats)  # exact, with the sign of the dividend
 power = Arithmetic("power", _floats)
 maximum = Arithmetic("maximum", _anything)  # NaN wins, here and in `minimum`
@@ -110,7 +113,7 @@ def BITCAST(x: Type, *, dtype: DType) -> Type:
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    """At least one of the alternatives must be a value, to give the type."""
+    """Selects by `condition`. At least one alternative must be a `Value`, to give the type."""
     yes, no, condition = _conform((if_true, if_false), condition)
     return SELECT(condition, yes, no)
 
@@ -129,12 +132,15 @@ def rsqrt(x: Value) -> Value:
 
 
 def relu(x: Value) -> Value:
-    """NaN becomes 0, as in Paddle and oneDNN."""
+    """Returns the positive part of `x`. NaN becomes 0, as in Paddle and oneDNN."""
     return where(x > 0, x, 0)
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
-    """NaN stays. For floats, this form is one instruction for each bound."""
+    """Clamps `x` and keeps NaN.
+
+    For floats, this form compiles to one instruction for each bound.
+    """
     if not x.dtype.is_float:
         return minimum(maximum(x, low), high)
     raised = where(x < low, low, x)
@@ -146,7 +152,7 @@ def is_nan(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Makes up for the digits of a small `x` that adding 1 rounds away."""
+    """Returns `log(1 + x)`, corrected for the digits of a small `x` that adding 1 rounds away."""
     total = 1 + x
     kept = total - 1
     return where(equal(kept, 0), x, log(total) * where(equal(kept, x), 1, x / kept))

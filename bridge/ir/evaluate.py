@@ -34,7 +34,10 @@ _ON_ARRAYS = {"floordiv": np.floor_divide, "min": np.minimum, "max": np.maximum}
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """The outputs. Updates are written into `inputs`, and a failed check is a ValueError."""
+    """Returns the outputs, and writes the updates into `inputs`.
+
+    A failed check raises ValueError.
+    """
     with np.errstate(all="ignore"):
         results = _run(graph, inputs, bind_sizes(graph, inputs), graph.results)
     results = [np.array(result, order="C") for result in results]  # no view of an input survives
@@ -44,7 +47,7 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 
 def bind_sizes(graph: Graph, inputs: Sequence[Array]) -> Sizes:
-    """The value of each symbol. Raises ValueError if the graph was not made for these inputs."""
+    """Returns each symbol's value. Raises ValueError if the graph does not accept these inputs."""
     stated: list[tuple[Dim, int]] = []
     for position, (value, array) in enumerate(zip(graph.inputs, inputs, strict=True)):
         if (array.dtype, array.ndim) != (value.dtype.numpy, value.rank):
@@ -94,7 +97,7 @@ def _run(
 
 
 def apply(node: Node, operands: Sequence[Array | None], sizes: Sizes) -> Any:
-    """One primitive's result, in whatever type NumPy gives it."""
+    """Returns one primitive's result, in whatever type NumPy gives it."""
     if isinstance(node.op, Arithmetic):
         return _ufunc(node.op.name)(*operands)
     return _RULES[node.op.name](_Sized(node, sizes), *operands, **node.attrs)
@@ -105,7 +108,7 @@ def _ufunc(name: str) -> Any:
 
 
 class _Sized:
-    """A node's output with its symbols resolved."""
+    """Describes a node's output with its symbolic sizes resolved."""
 
     def __init__(self, node: Node, sizes: Sizes) -> None:
         self._symbolic, self._sizes = node.out.shape, sizes
@@ -116,7 +119,7 @@ class _Sized:
         return dims.substitute(dim, self._sizes) if isinstance(dim, dims.Poly) else dim
 
     def everywhere(self, expressions: Shape) -> list[Any]:
-        """Expressions of the output's index, as arrays that broadcast to its shape."""
+        """Evaluates expressions of the output's index, as arrays that broadcast to its shape."""
         own = map(dims.as_symbol, dims.indices(self._symbolic))
         grids = np.indices(self.shape, sparse=True)
         values = self._sizes | {s: grid for s, grid in zip(own, grids, strict=True) if s}

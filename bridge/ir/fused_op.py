@@ -1,4 +1,4 @@
-"""Fused ops. One is declared by its decomposition, which also infers its types."""
+"""Defines fused ops. Each is declared by its decomposition, which also infers its types."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ class _Body(NamedTuple):
 
 
 class FusedOp(Op, Generic[P, R]):
-    """Decorates a function of values (positional, maybe None) and attributes (keyword-only).
+    """A fused op is one node that stands for a subgraph, its decomposition.
 
-    The function returns a value, or a named tuple of them in which any may be None.
+    The decomposition is a function of values (positional, and possibly None) and attributes
+    (keyword-only). It returns a value, or a named tuple of values in which any may be None.
     """
 
     def __init__(self, decomposition: Callable[P, R]) -> None:
@@ -48,7 +49,7 @@ class FusedOp(Op, Generic[P, R]):
         return result
 
     def body(self, node: Node) -> tuple[Graph, Sequence[str]]:
-        """The decomposition of `node`, over the inputs that are present, and its outputs' names."""
+        """Returns the node's decomposition over its present inputs, and its outputs' names."""
         return self._body_of(node)[:2]
 
     def _body_of(self, node: Node) -> _Body:
@@ -80,4 +81,5 @@ def _frozen(attrs: Attrs) -> tuple[tuple[str, Any], ...]:
 
 
 def fused_op(decomposition: Callable[P, R]) -> FusedOp[P, R]:
+    """Declares a fused op whose decomposition is the decorated function."""
     return FusedOp(decomposition)

@@ -1,4 +1,4 @@
-"""Values, nodes and graphs. All are immutable: a pass builds a new graph."""
+"""Defines values, nodes and graphs. All are immutable: a pass builds a new graph."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Axes: TypeAlias = int | Iterable[int] | None
 
 
 class InvalidGraph(ValueError):
-    """The operands' shapes or types do not fit the op."""
+    """Signals that the operands' shapes or types do not fit the op."""
 
 
 def expect(condition: object, problem: str) -> None:
@@ -28,7 +28,10 @@ def expect(condition: object, problem: str) -> None:
 
 
 def exactly(attribute: Any) -> Hashable:
-    """Returns a key for an attribute. Floats become text: -0.0 equals 0.0, and NaN nothing."""
+    """Returns a key that compares attributes exactly.
+
+    Floats become text, because `==` takes -0.0 to equal 0.0, and NaN to differ from itself.
+    """
     if type(attribute) is tuple:
         return tuple(map(exactly, attribute))
     return repr(attribute) if isinstance(attribute, float) else attribute
@@ -46,7 +49,7 @@ OPS: dict[str, Op] = {}
 
 
 class Op:
-    """A kind of node. `infer` maps operand types and attributes to the types of named outputs."""
+    """An op is a kind of node. `infer` maps operand types and attributes to named output types."""
 
     def __init__(self, name: str, infer: Callable[..., Mapping[str, Type]]) -> None:
         assert name not in OPS, f"{name} is defined twice"
@@ -62,7 +65,7 @@ class Op:
 
 
 class Primitive(Op):
-    """An op with one output that every backend knows. Decorates its type rule."""
+    """A primitive is an op with one output that every backend knows. It decorates its type rule."""
 
     def __init__(self, rule: Callable[..., Type], name: str | None = None) -> None:
         def infer(*types: Type | None, **attrs: Any) -> dict[str, Type]:
@@ -75,6 +78,8 @@ class Primitive(Op):
 
 
 class Node:
+    """A node applies an op to input values. An optional input that is absent is None."""
+
     __slots__ = ("attrs", "inputs", "op", "origins", "outputs", "serial")
     _serials = itertools.count()
 
@@ -96,7 +101,7 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        """The inputs that are present."""
+        """Returns the inputs that are not None."""
         return [value for value in self.inputs if value is not None]
 
     def with_inputs(self, inputs: Sequence[Value | None]) -> Node:
@@ -106,7 +111,10 @@ class Node:
 
 @final
 class Value:
-    """One named output of a node, with NumPy's operators. `==` is identity: use `ir.equal`."""
+    """A value is one named output of a node.
+
+    It has NumPy's operators, but `==` tests identity, so use `ir.equal` to compare elements.
+    """
 
     __slots__ = ("dtype", "name", "node", "shape", "type")
 
@@ -151,12 +159,12 @@ class Value:
         return dims.product(self.shape)
 
     def axis(self, axis: int) -> int:
-        """A possibly negative axis, counted from the front."""
+        """Checks a possibly negative axis, and returns it counted from the front."""
         expect(-self.rank <= axis < self.rank, f"{self.type} has no axis {axis}")
         return axis % self.rank
 
     def axes(self, axes: Axes) -> tuple[int, ...]:
-        """Likewise for several, in order. None means all."""
+        """Returns the distinct axes counted from the front, sorted. None means all axes."""
         if axes is None:
             return tuple(range(self.rank))
         return tuple(sorted({self.axis(a) for a in ([axes] if isinstance(axes, int) else axes)}))
@@ -182,15 +190,15 @@ class Draw(NamedTuple):
     """A draw is a random mask, whose elements are false with this probability."""
 
     probability: float
-    seed: int = 0  # or 0, to go on with the global generator
+    seed: int = 0  # 0 continues the global generator's sequence
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A pure function, but for `updates`, which overwrite inputs once all `checks` have passed.
+    """A graph is a pure function, plus `updates` that overwrite inputs once all `checks` pass.
 
-    A symbol takes its value from the first place where it stands alone, among the inputs' shapes
-    and `contents`. Everywhere else there, it states what the executor must find.
+    A symbol is bound by the first entry of the inputs' shapes and `contents` that is just that
+    symbol. Every other entry is a condition on the inputs, which the executor checks.
     """
 
     inputs: tuple[Value, ...]
@@ -198,8 +206,8 @@ class Graph:
     updates: Mapping[int, Value] = field(default_factory=dict)  # by the input's position
     checks: tuple[Value, ...] = ()
     guards: tuple[Dim, ...] = ()  # the graph is valid only where none is negative
-    contents: Mapping[int, Shape] = field(default_factory=dict)  # of inputs that hold sizes
-    draws: tuple[Draw, ...] = ()  # how the caller is to make the last inputs
+    contents: Mapping[int, Shape] = field(default_factory=dict)  # sizes held in input tensors
+    draws: tuple[Draw, ...] = ()  # the random masks that the caller passes as the last inputs
 
     @property
     def results(self) -> tuple[Value, ...]:
@@ -207,7 +215,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """The inputs and all that a result depends on, in the order they were made."""
+        """Returns the inputs' nodes and all that a result depends on, in order of creation."""
         found = {value.node for value in (*self.inputs, *self.results)}
         pending = list(found)
         while pending:
@@ -219,7 +227,7 @@ class Graph:
 
     @cached_property
     def uses(self) -> Counter[Value]:
-        """How often each value is read. An output that nobody reads is never computed."""
+        """Counts how often each value is read. An output that nobody reads is never computed."""
         operands = (value for node in self.nodes for value in node.inputs if value is not None)
         return Counter(itertools.chain(operands, self.results))
 

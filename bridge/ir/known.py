@@ -1,4 +1,4 @@
-"""Small tensors whose elements are known while compiling: axes, shapes, hyperparameters."""
+"""Evaluates small tensors at compile time, such as axes, shapes and hyperparameters."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .graph import Primitive, Value
 MAX_ELEMENTS = 64
 _MAX_DEPTH = 32
 
-# The ops that can also work on arrays of symbolic sizes.
+# These ops only move elements, so they also work on arrays of symbolic sizes.
 _MOVES = {"full", "reshape", "transpose", "broadcast", "reindex", "concat", "select"}
 _DIM_ARITHMETIC = {
     "add": np.add,
@@ -30,13 +30,16 @@ _DIM_ARITHMETIC = {
 
 
 def known_elements(value: Value) -> list[Any] | None:
-    """In row-major order: numbers, or dims where they depend on a size. None if data decides."""
+    """Returns the elements in row-major order, or None if they are not known while compiling.
+
+    Each is a number, or a dim if it depends on a symbolic size.
+    """
     array = _known(value, {}, _MAX_DEPTH)
     return None if array is None else list(array.ravel().tolist())
 
 
 def from_dims(sizes: Sequence[Dim], dtype: DType = DType.int64) -> Value:
-    """A vector of sizes, whose elements stay known."""
+    """Returns a vector of sizes, whose elements `known_elements` can recover."""
     static = [n for n in sizes if isinstance(n, int)]
     if len(static) == len(sizes):
         return sources.constant(static, dtype)

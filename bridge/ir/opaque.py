@@ -1,4 +1,4 @@
-"""Ops that the primitives cannot express. A backend has a kernel for one, or cannot run it."""
+"""Defines ops that the primitives cannot express. A backend needs a kernel to run one."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +7,10 @@ from .graph import Op, Type
 
 
 class OpaqueOp(Op):
-    """`definition` is the op in NumPy, from arrays and attributes to arrays by output name."""
+    """An opaque op has a NumPy `definition` in place of a decomposition.
+
+    The definition maps arrays and attributes to arrays by output name.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Each node's provenance: the Paddle ops that it came from."""
+"""Tracks each node's provenance: the Paddle ops that it came from."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The primitives that combine or move elements: reductions, joins, indexing by data, checks."""
+"""Defines the primitives for reducing, joining, indexing by data, sorting and checking."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .graph import Axes, Primitive, Type, Value, expect
 
 @Primitive
 def REDUCE(x: Type, *, combine: str, axes: tuple[int, ...]) -> Type:
-    """Keeps the reduced axes, at size 1."""
+    """Reduces `axes` by `combine`, and keeps them at size 1."""
     expect(combine in ("add", "multiply", "maximum", "minimum"), f"cannot reduce by {combine}")
     expect(x.dtype is not DType.bool or combine.endswith("mum"), f"cannot {combine} booleans")
     return Type(x.dtype, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
@@ -30,7 +30,7 @@ def CONCAT(first: Type, *others: Type, axis: int) -> Type:
 
 @Primitive
 def GATHER(x: Type, index: Type, *, axis: int) -> Type:
-    """NumPy's `take_along_axis`. Indices are clamped, so that no read can stray."""
+    """Gathers like NumPy's `take_along_axis`, but clamps indices so that reads stay in bounds."""
     fits = index == Type(DType.int64, views.replaced(x.shape, axis, index.shape[axis]))
     expect(fits, f"cannot index {x} by {index} along axis {axis}")
     return Type(x.dtype, index.shape)
@@ -40,9 +40,9 @@ def GATHER(x: Type, index: Type, *, axis: int) -> Type:
 def SCATTER_ROWS(
     base: Type | None, rows: Type, updates: Type, *, height: Dim, accumulate: bool
 ) -> Type:
-    """A matrix, zero if absent, with `updates[i]` added to or put in `rows[i]`, in order.
+    """Adds or writes each `updates[i]` to row `rows[i]` of the matrix `base`, in order.
 
-    Updates for rows that do not exist are dropped.
+    An absent `base` is all zeros. Updates for rows that do not exist are dropped.
     """
     result = Type(updates.dtype, (height, *updates.shape[1:]))
     fits = len(result.shape) == 2 and rows == Type(DType.int64, updates.shape[:1])
@@ -52,10 +52,10 @@ def SCATTER_ROWS(
 
 @Primitive
 def ARGSORT(x: Type, *, count: Dim, descending: bool, method: str = "stable") -> Type:
-    """The first `count` positions in sorted order along the last axis. NaN is largest.
+    """Returns the first `count` positions in sorted order along the last axis. NaN is largest.
 
-    Unless `method` is "stable", equal elements come in any order, and with "select" all do. The
-    CPU then gives Paddle's order (csrc/cpu/sort.cc).
+    Unless `method` is "stable", equal elements come in any order, and with "select" all do. The CPU
+    then gives Paddle's order (csrc/cpu/sort.cc).
     """
     expect(method in ("stable", "sort", "top", "select"), f"cannot sort by {method}")
     for margin in (count, x.shape[-1] - count):
@@ -86,7 +86,7 @@ def reduce(x: Value, combine: str, axis: Axes = None, keepdims: bool = False) ->
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
-    """The adjoint of broadcasting `shape` to that of `x`."""
+    """Sums `x` down to `shape`, which is the adjoint of broadcasting."""
     expect(x.rank >= len(shape), f"cannot sum {list(x.shape)} to {list(shape)}")
     padded = (1,) * (x.rank - len(shape)) + shape
     summed = x.sum([axis for axis, n in enumerate(padded) if n == 1], keepdims=True)
@@ -103,7 +103,7 @@ def concat(pieces: Sequence[Value], axis: int) -> Value:
 
 
 def gather(x: Value, index: Value, axis: int) -> Value:
-    """NumPy's `take_along_axis`, with its broadcasting."""
+    """Gathers like NumPy's `take_along_axis`, including its broadcasting."""
     axis = x.axis(axis)
     expect(
         index.rank == x.rank and index.dtype.is_integer, f"cannot index {x.type} by {index.type}"
@@ -126,7 +126,10 @@ def scatter_rows(base: Value, rows: Value, updates: Value, *, accumulate: bool) 
 def scatter_along(
     base: Value, positions: Value, updates: Value, axis: int, *, accumulate: bool
 ) -> Value:
-    """Like `scatter_rows`, along any axis. Only along the first may a position be out of range."""
+    """Scatters like `scatter_rows`, along any axis.
+
+    A position may be out of range only if `axis` is 0.
+    """
     outer, inner = dims.product(base.shape[:axis]), dims.product(base.shape[axis + 1 :])
     length, count = base.shape[axis], positions.size
     rows = positions.reshape((1, count)).astype(DType.int64)
@@ -142,7 +145,10 @@ def argsort(x: Value, count: Dim, *, descending: bool, method: str = "stable") -
 
 
 def first_position(found: Value, axis: int) -> Value:
-    """Where along `axis` the first true element is, or its length if none is. Keeps the axis."""
+    """Returns the position of the first true element along `axis`, which is kept at size 1.
+
+    If there is none, the result is the length of the axis.
+    """
     length, position = found.shape[axis], sources.iota(found.shape, axis)
     if isinstance(length, int) and length <= DType.int32.highest:
         position = position.astype(DType.int32)  # twice as many fit in a vector

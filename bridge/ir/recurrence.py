@@ -1,4 +1,4 @@
-"""One layer of a recurrent network in one direction: only the part that must step through time.
+"""Defines the part of one recurrent layer, in one direction, that must step through time.
 
 The projection of the inputs, and the gradients of all weights, are ordinary matrix products.
 Sequences are `[time, batch, width]`. A history of states has one more step, for the initial state,
@@ -20,6 +20,8 @@ Array: TypeAlias = NDArray[Any]
 
 
 class Cell(NamedTuple):
+    """Describes a kind of recurrent cell."""
+
     gates: int  # blocks of rows in the weights
     saved: int  # activations that each unit keeps for its gradient
     has_memory: bool = False  # a second state, besides the hidden one
@@ -89,7 +91,7 @@ def _backward_types(
 
 
 def _timeline(steps: int, reverse: bool) -> list[tuple[int, int, int]]:
-    """Each time in turn, with the places in a history of the states before and after it."""
+    """Returns each time step in order, with the history indices of its old and new states."""
     return [(t, t + reverse, t + 1 - reverse) for t in range(steps)[:: -1 if reverse else 1]]
 
 
@@ -102,7 +104,7 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _step(cell: str, projected: Array, recurrent: Array, hidden: Array, memory: Array) -> Any:
-    """The new hidden state and memory, and the activations to save."""
+    """Returns the new hidden state, the new memory, and the activations to save."""
     if cell == "lstm":
         i, f, g, o = np.hsplit(projected + recurrent, 4)
         i, f, g, o = _sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)
@@ -144,7 +146,7 @@ def _forward(
 def _step_back(
     cell: str, saved: Array, hidden: Array, memory: Array, dh: Array, dc: Array
 ) -> tuple[Any, ...]:
-    """Gradients of `_step`'s operands, in their order."""
+    """Returns the gradients of `_step`'s operands, in their order."""
     if cell == "lstm":
         i, f, g, o = np.hsplit(saved, 4)
         squashed = np.tanh(f * memory + i * g)
@@ -190,5 +192,6 @@ def _backward(
 
 
 RECURRENCE = OpaqueOp("recurrence", _forward_types, _forward)
-# From the gradients of each step's output and of the last states. `dout` counts within lengths.
+# This op takes the cotangents of each step's output and of the last states. It ignores `dout`
+# beyond each sequence's length.
 RECURRENCE_GRAD = OpaqueOp("recurrence_grad", _backward_types, _backward)

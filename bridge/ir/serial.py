@@ -1,4 +1,4 @@
-"""Graphs as JSON text. docs/formats.md describes the format."""
+"""Reads and writes graphs as JSON text. docs/formats.md describes the format."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ def dumps(graph: Graph) -> str:
 
 
 def loads(text: str | bytes) -> Graph:
-    """Raises ValueError if the text is not a valid graph."""
+    """Returns the graph in `text`. Raises ValueError if it is not a valid graph."""
     document = parse(text, FORMAT, VERSION)
     with refusing_damage():
         expect(len(document["nodes"]) <= MAX_NODES, f"it has more than {MAX_NODES} nodes")
@@ -62,7 +62,7 @@ def loads(text: str | bytes) -> Graph:
 
 
 def parse(text: str | bytes, format_name: str, version: int) -> dict[str, Any]:
-    """A document in one of the bridge's formats, whose contents are yet to be checked."""
+    """Parses a JSON document and checks its size, format and version, but not its contents."""
     kind = format_name.removeprefix("paddle-bridge-")
     expect(len(text) <= MAX_BYTES, f"the {kind} is larger than {MAX_BYTES >> 20} MiB")
     with refusing_damage():
@@ -76,7 +76,10 @@ def parse(text: str | bytes, format_name: str, version: int) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def refusing_damage() -> Iterator[None]:
-    """Type rules expect sensible attributes, and may fail in any way on others."""
+    """Turns any exception in the block into InvalidGraph.
+
+    Type rules expect sensible attributes, and may fail in any way on damaged ones.
+    """
     try:
         yield
     except InvalidGraph:
@@ -95,7 +98,7 @@ def _check_type(value: Value) -> None:
 
 
 def _check_complexity(items: tuple[Any, ...]) -> None:
-    """Type rules multiply sizes together, and the terms of a product multiply too."""
+    """Rejects sizes whose product would have too many terms, as type rules multiply sizes."""
     terms = math.prod(len(item.terms) for item in items if isinstance(item, Poly))
     expect(terms <= MAX_TERMS, f"a product of sizes has more than {MAX_TERMS} terms")
 
@@ -127,7 +130,7 @@ def _build(document: dict[str, Any]) -> Graph:
 
 
 def _encode(item: object) -> Any:
-    """What JSON lacks becomes an object with a single key that names its kind."""
+    """Encodes an attribute. A type that JSON lacks becomes an object whose one key names it."""
     match item:
         case Poly():
             return {"sum": [[n, *map(_encode, atoms)] for atoms, n in sorted(item.terms.items())]}

@@ -1,4 +1,4 @@
-"""Primitives with no operands."""
+"""Defines the primitives that have no operands."""
 
 from collections.abc import Iterable, Sequence
 
@@ -28,7 +28,7 @@ def CONSTANT(*, values: tuple[float, ...], dtype: DType, shape: Shape) -> Type:
 
 @Primitive
 def INDEX(*, expression: Dim, shape: Shape) -> Type:
-    """Each element is `expression` of its own position, `dims.indices(shape)`."""
+    """Evaluates `expression` at each element's own position, `dims.indices(shape)`."""
     return Type(DType.int64, shape)
 
 
@@ -46,7 +46,7 @@ def full_like(x: Value, value: Dim | float) -> Value:
 
 
 def constant(values: Sequence[float], dtype: DType, shape: Iterable[Dim] | None = None) -> Value:
-    """From its elements in row-major order. It is a vector unless given a shape."""
+    """Returns a constant with these elements in row-major order. By default it is a vector."""
     sizes = (len(values),) if shape is None else tuple(shape)
     if len(values) <= 1 and len(values) == dims.product(sizes):
         return full(sizes, values[0] if values else 0, dtype)
@@ -55,16 +55,16 @@ def constant(values: Sequence[float], dtype: DType, shape: Iterable[Dim] | None 
 
 
 def iota(shape: Iterable[Dim], axis: int) -> Value:
-    """Each element's position along `axis`."""
+    """Returns each element's position along `axis`."""
     sizes = tuple(shape)
     return INDEX(expression=dims.indices(sizes)[axis], shape=sizes)
 
 
 def positions(shape: Shape) -> Value:
-    """Each element's position in row-major order."""
+    """Returns each element's position in row-major order."""
     return INDEX(expression=dims.flatten_index(dims.indices(shape), shape), shape=shape)
 
 
 def uniform_value(x: Value) -> Dim | float | None:
-    """The one value of all of `x`'s elements, if it was made that way."""
+    """Returns the fill value if `x` was made by `full`, and otherwise None."""
     return x.node.attrs["value"] if x.node.op is FULL else None

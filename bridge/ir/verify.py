@@ -8,7 +8,7 @@ from .graph import Graph, InvalidGraph, Node, expect
 
 
 def verify(graph: Graph) -> None:
-    """Raises InvalidGraph, naming the first node at fault."""
+    """Raises InvalidGraph if the graph is malformed, naming the first node at fault."""
     stated = [*(v.shape for v in graph.inputs), *graph.contents.values()]
     bound = {symbol for shape in stated for n in shape if (symbol := dims.as_symbol(n))}
     inputs = {value.node for value in graph.inputs}

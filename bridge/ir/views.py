@@ -1,4 +1,4 @@
-"""Primitives that only rearrange elements. In a plan they become strides or index arithmetic."""
+"""Defines views, which only rearrange elements and become strides or index arithmetic in a plan."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .graph import Node, Primitive, Type, Value, expect
 
 
 class View(Primitive):
-    """Each element of the output is one element of the operand, or a fill value."""
+    """A view is a primitive whose every element is one element of the operand, or a fill value."""
 
 
 @View
@@ -42,7 +42,11 @@ def BROADCAST(x: Type, *, shape: Shape) -> Type:
 
 @View
 def REINDEX(x: Type, *, shape: Shape, index: Shape, where: Shape, fill: float) -> Type:
-    """`out[i] = x[index] if min(where) >= 0 else fill`, in terms of `i = dims.indices(shape)`."""
+    """Reads `x` through an index map with a validity condition.
+
+    `out[i] = x[index] if min(where) >= 0 else fill`, where `index` and `where` are expressions of
+    `i = dims.indices(shape)`.
+    """
     expect(len(index) == len(x.shape), f"{len(index)} indices do not address {x}")
     for size in shape:
         assume_nonnegative(size, f"{list(x.shape)} is too small: the result would be {list(shape)}")
@@ -50,13 +54,14 @@ def REINDEX(x: Type, *, shape: Shape, index: Shape, where: Shape, fill: float) -
 
 
 class Source(NamedTuple):
-    """Where a view's element comes from: `index`, provided that none of `where` is negative."""
+    """A source is the operand `position` that a view reads, valid if no `where` is negative."""
 
     position: Shape
     where: Shape = ()
 
 
 def source_of(view: Node, index: Shape) -> Source:
+    """Returns where in its operand a view reads the element at `index`."""
     old, new = view.operands[0].shape, view.out.shape
     if view.op is TRANSPOSE:
         return Source(tuple(index[view.attrs["permutation"].index(a)] for a in range(len(old))))
@@ -71,7 +76,7 @@ def source_of(view: Node, index: Shape) -> Source:
 
 
 def at(expressions: Iterable[Dim], shape: Shape, index: Shape) -> Shape:
-    """Expressions of `dims.indices(shape)`, at one `index`."""
+    """Evaluates expressions of `dims.indices(shape)` at one `index`."""
     own = map(dims.as_symbol, dims.indices(shape))
     values = {symbol: i for symbol, i in zip(own, index, strict=True) if symbol}
     return tuple(dims.substitute(expression, values) for expression in expressions)
@@ -88,7 +93,7 @@ def _view(op: View, x: Value, **attrs: object) -> Value:
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
-    """One size may be -1."""
+    """Reshapes `x`. One size may be -1, and is then inferred."""
     sizes = tuple(shape)
     if -1 in sizes:
         rest = -dims.product(sizes)
@@ -127,17 +132,22 @@ def unsqueeze(x: Value, axis: int) -> Value:
 
 
 def along(vector: Value, axis: int, rank: int) -> Value:
-    """A vector, shaped to broadcast along one axis of a tensor of that rank."""
+    """Reshapes a vector to broadcast along one axis of a tensor of rank `rank`."""
     return reshape(vector, (vector.size if a == axis % rank else 1 for a in range(rank)))
 
 
 def replaced(shape: Shape, axis: int, size: Dim) -> Shape:
+    """Returns `shape` with `size` at `axis`."""
     axis %= len(shape)
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """A size that is unknown is taken not to be 1. Where it is, the graph is built again."""
+    """Returns the shape that all of `shapes` broadcast to.
+
+    A symbolic size is assumed not to be a broadcast 1. If it is, a guard fails and the graph is
+    built again.
+    """
     if all(shape == shapes[0] for shape in shapes):
         return shapes[0]
     problem = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}"
@@ -152,7 +162,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def with_shape(x: Value, shape: Iterable[Dim], what: str = "an operand") -> Value:
-    """`x`, whose shape must equal `shape` but may have been spelt in other symbols."""
+    """Returns `x` with `shape`, which must equal its own but may be written in other symbols."""
     sizes = tuple(shape)
     if sizes == x.shape:
         return x
@@ -176,7 +186,7 @@ def broadcast_to(x: Value, shape: Iterable[Dim]) -> Value:
 def reindex(
     x: Value, shape: Shape, index: Iterable[Dim], where: Iterable[Dim] = (), fill: float = 0
 ) -> Value:
-    """See `REINDEX`. The caller makes sure that `index` is within `x` wherever `where` holds."""
+    """Builds a `REINDEX` view. The caller ensures that `index` is in `x` wherever `where` holds."""
     position = tuple(index)
     conditions = tuple(dict.fromkeys(c for c in where if not dims.is_nonnegative(c)))
     if not conditions and shape == x.shape and position == dims.indices(shape):
@@ -188,7 +198,7 @@ def reindex(
 
 
 def slice_axis(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
-    """`count` elements from `start` on, all of which must exist."""
+    """Returns `count` elements along `axis` from `start` on, all of which must be in bounds."""
     shape = replaced(x.shape, x.axis(axis), count)
     i = dims.indices(shape)
     return reindex(x, shape, replaced(i, axis, start + i[axis] * step))

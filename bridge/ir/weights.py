@@ -1,6 +1,6 @@
-"""Constants that are arrays: a served model's weights, and what is computed from them alone.
+"""Defines array constants: a served model's weights, and what is computed from them alone.
 
-They stand where a `CONSTANT` has its tuple of values. The compiler reads only small weights and
+They take the place of a `CONSTANT`'s tuple of values. The compiler reads only small weights and
 vectors, so a plan also fits a model that differs only in the others.
 """
 
@@ -21,6 +21,8 @@ from .known import MAX_ELEMENTS
 
 
 class Contents(abc.ABC):
+    """Supplies the elements of a `CONSTANT` as an array."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -30,6 +32,8 @@ class Contents(abc.ABC):
 
 @dataclass(eq=False, repr=False)
 class Weight(Contents):
+    """A weight is a named parameter of a served model."""
+
     name: str
     array: Array
 
@@ -44,11 +48,11 @@ class Weight(Contents):
 
     @property
     def is_readable(self) -> bool:
-        """Whether a plan may depend on its elements."""
+        """Says whether a plan may depend on this weight's elements."""
         return self.array.size <= MAX_ELEMENTS or self.array.size in self.array.shape
 
     def release(self) -> None:
-        """A graph is full of cycles, so it would keep the array until a full collection."""
+        """Drops the array, which a graph's reference cycles would keep until a full collection."""
         del self.array
 
     def as_value(self) -> Value:
@@ -60,7 +64,10 @@ class Weight(Contents):
 
 @dataclass(frozen=True, eq=False)
 class Folded(Contents):
-    """A value that depends on no input. It is computed only if a plan turns out to need it."""
+    """A folded constant is a value that depends on no input.
+
+    It is computed only if a plan needs it.
+    """
 
     value: Value
 
@@ -75,14 +82,14 @@ class Folded(Contents):
 
 
 def is_constant(value: Value) -> bool:
-    """Whether it is a constant, or one seen through a reshape or a transpose."""
+    """Says whether `value` is a constant, possibly seen through reshapes and transposes."""
     while value.node.op in (views.RESHAPE, views.TRANSPOSE):
         value = value.node.operands[0]
     return value.node.op is sources.CONSTANT
 
 
 def largest(constant: Value) -> float:
-    """Returns the largest size of its elements, or infinity if the compiler may not read them."""
+    """Returns the elements' largest magnitude, or infinity if the compiler may not read them."""
     graph = Graph((), (constant,))
     return float(np.abs(evaluate(graph, [])[0]).max()) if _is_readable(graph) else math.inf
 

@@ -1,4 +1,4 @@
-"""WindowGeometry windows over the spatial axes of images, and their adjoint. Both are views."""
+"""Defines sliding windows over the spatial axes of images, and their adjoint, by means of views."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .graph import Value, expect
 
 
 class WindowGeometry(NamedTuple):
-    """How a window moves over the trailing axes of an image: one entry for each."""
+    """Describes how a window moves over an image's trailing axes, with one entry for each axis."""
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -20,7 +20,7 @@ class WindowGeometry(NamedTuple):
     pad_after: Shape
 
     def positions(self, image: Shape, window: Shape) -> Shape:
-        """How many times the window fits along each axis."""
+        """Returns how many times the window fits along each axis."""
         expect(len(image) == len(window) == len(self.strides), "the window has the wrong rank")
         expect(min(*self.strides, *self.dilations) > 0, "strides and dilations must be positive")
         counts = []
@@ -31,7 +31,7 @@ class WindowGeometry(NamedTuple):
         return tuple(counts)
 
     def has_window_in_padding(self, window: Shape) -> bool:
-        """Whether the padding on some side is certain to hold a whole window."""
+        """Says whether the padding on some side is certain to hold a whole window."""
         return any(
             dims.is_nonnegative(padding - (size - 1) * dilation - 1)
             for side in (self.pad_before, self.pad_after)
@@ -39,7 +39,10 @@ class WindowGeometry(NamedTuple):
         )
 
     def smallest_image(self, positions: Shape, window: Shape) -> Shape:
-        """The inverse of `positions`, which up to `stride - 1` more pixels do not change."""
+        """Returns the smallest image in which the window has this many `positions`.
+
+        An image with up to `stride - 1` more pixels has just as many.
+        """
         expect(len(positions) == len(window) == len(self.strides), "the window has the wrong rank")
         sides = zip(positions, window, *self, strict=True)
         return tuple(
@@ -49,7 +52,7 @@ class WindowGeometry(NamedTuple):
 
 
 def unfold(x: Value, window: Shape, geometry: WindowGeometry, fill: float = 0) -> Value:
-    """`[..., *image]` as `[..., *positions, *window]`, with `fill` in the padding."""
+    """Views `[..., *image]` as `[..., *positions, *window]`, with `fill` in the padding."""
     rank = len(window)
     batch, image = x.shape[:-rank], x.shape[-rank:]
     shape = (*batch, *geometry.positions(image, window), *window)
@@ -64,7 +67,7 @@ def unfold(x: Value, window: Shape, geometry: WindowGeometry, fill: float = 0) -
 
 
 def fold(windows: Value, image: Shape, geometry: WindowGeometry) -> Value:
-    """The adjoint of `unfold`: each pixel sums the window entries that lie on it."""
+    """Sums the window entries that lie on each pixel, which is the adjoint of `unfold`."""
     rank = len(image)
     batch = windows.shape[: -2 * rank]
     positions, window = windows.shape[-2 * rank : -rank], windows.shape[-rank:]
@@ -99,10 +102,10 @@ def fold(windows: Value, image: Shape, geometry: WindowGeometry) -> Value:
 
 
 def unfold_adaptive(x: Value, counts: Shape, fill: float = 0) -> Value:
-    """`[..., *image]` as `[..., *counts, *window]`, with `fill` where a window is a smaller one.
+    """Views `[..., *image]` as `[..., *counts, *window]`, padding smaller windows with `fill`.
 
-    Pixel `p` is in window `w` just if pixel `w` would be in window `p` with the sizes swapped, so
-    this also finds the windows that each pixel lies in.
+    Pixel `p` is in window `w` exactly if pixel `w` would be in window `p` with the sizes swapped,
+    so this also finds the windows that each pixel lies in.
     """
     rank = len(counts)
     batch, image = x.shape[:-rank], x.shape[-rank:]
@@ -115,7 +118,7 @@ def unfold_adaptive(x: Value, counts: Shape, fill: float = 0) -> Value:
 
 
 def adaptive_span(position: Dim, size: Dim, count: Dim) -> tuple[Dim, Dim]:
-    """The pixels that one of `count` equal parts of `size` touches, as a start and an end."""
+    """Returns the start and end of the pixels that one of `count` equal parts of `size` touches."""
     return position * size // count, dims.ceil_div((position + 1) * size, count)
 
 

@@ -1,4 +1,4 @@
-"""The fused ops, by family. A backend has a kernel for one, or runs its decomposition."""
+"""Gathers the fused ops. A backend has a kernel for one, or runs its decomposition."""
 
 from .convolution import conv, conv_input_grad, conv_weight_grad
 from .linear import linear, matmul, matmul_grad

@@ -1,4 +1,4 @@
-"""Convolution of `[batch, channel, *image]` by `[out channel, channel / groups, *window]`.
+"""Convolves `[batch, channel, *image]` with `[out channel, channel / groups, *window]`.
 
 The decompositions unfold the image into a matrix for each group. Where libraries refuse only the
 padding, they pad the image beforehand instead.
@@ -48,7 +48,7 @@ def conv(
 def conv_input_grad(
     dy: Value, weight: Value, *, image: Shape, geometry: WindowGeometry, groups: int
 ) -> Value:
-    """Also the forward pass of a transposed convolution."""
+    """Returns the input's gradient. This is also the forward pass of a transposed convolution."""
     batch, channels, window = dy.shape[0], weight.shape[1] * groups, weight.shape[2:]
     positions = geometry.positions(image, window)
     dy = views.with_shape(dy, (batch, weight.shape[0], *positions), "the output's gradient")
@@ -111,7 +111,7 @@ def _reversed(geometry: WindowGeometry, window: Shape) -> WindowGeometry:
 
 
 def _has_tiny_groups(weight: Shape, groups: int) -> bool:
-    """Whether the matrices would be too thin to repay unfolding the image into memory.
+    """Says whether the matrices would be too thin to repay unfolding the image into memory.
 
     The sums are then written out over `[batch, group, output, input, *positions, *window]`.
     """
@@ -134,7 +134,7 @@ def _spread_results(dy: Value, groups: int) -> Value:
 
 
 def _filters(weight: Value, groups: int) -> Value:
-    """`[group, channel of the group, everything else]`."""
+    """Reshapes `weight` to `[group, channel of the group, everything else]`."""
     return weight.reshape((groups, weight.shape[0] // groups, dims.product(weight.shape[1:])))
 
 
@@ -143,12 +143,15 @@ def _by_channel(images: Value, groups: int) -> Value:
 
 
 def _patch_order(rank: int) -> list[int]:
-    """From `[batch, channel, *positions, *window]` to `[channel, *window, batch, *positions]`."""
+    """Returns the permutation that puts unfolded windows into im2col order.
+
+    It takes `[batch, channel, *positions, *window]` to `[channel, *window, batch, *positions]`.
+    """
     return [1, *range(2 + rank, 2 + 2 * rank), 0, *range(2, 2 + rank)]
 
 
 def _patches(x: Value, window: Shape, geometry: WindowGeometry, groups: int) -> Value:
-    """`[group, channel and window entry, image and position]`."""
+    """Returns the im2col matrices, as `[group, channel and window entry, image and position]`."""
     patches = unfold(x, window, geometry).transpose(_patch_order(len(window)))
     columns = dims.product(patches.shape[1 + len(window) :])
     return patches.reshape((groups, x.shape[1] // groups * dims.product(window), columns))

@@ -1,4 +1,4 @@
-"""What a library kernel can do to its result before it stores it."""
+"""Defines epilogues: the bias and activation that a library kernel applies before it stores."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def gelu_gate(x: Value, approximate: bool) -> Value:
-    """The normal distribution function. The usual `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    """Returns the normal CDF. The approximation `(1 + tanh(u)) / 2` equals `sigmoid(2 * u)`."""
     if approximate:
         return sigmoid(x * (GELU_SLOPE + GELU_SLOPE * GELU_CUBIC * (x * x)))
     return 0.5 + 0.5 * elementwise.erf(x * math.sqrt(0.5))

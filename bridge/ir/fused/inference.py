@@ -1,4 +1,4 @@
-"""The layers of a served model, each of which can run as one kernel.
+"""Defines the layers of a served model, each of which can run as one kernel.
 
 Those with constant weights compute `activation(product + bias + residual) * gain + shift`.
 """
@@ -49,7 +49,7 @@ def linear_layer(
 def attention(
     query: Value, keys: Value, values: Value, mask: Value | None, *, scale: float
 ) -> Value:
-    """Of `[batch, head, row, column]` operands. Each key is a column.
+    """Computes attention on `[batch, head, row, column]` operands, where each key is a column.
 
     The result has the type of the values, even if that is bfloat16.
     """

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Defines matrix products and their gradients."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from .epilogue import epilogue
 
 @fused_op
 def matmul(a: Value, b: Value) -> Value:
-    """Of two stacks of matrices of the same rank. Batch axes broadcast."""
+    """Multiplies two stacks of matrices of the same rank. Batch axes broadcast."""
     problem = f"cannot multiply {list(a.shape)} by {list(b.shape)}"
     expect(a.rank == b.rank >= 2, problem)
     assume_equal(a.shape[-1], b.shape[-2], problem)
@@ -22,12 +22,12 @@ def matmul(a: Value, b: Value) -> Value:
 
 @fused_op
 def linear(a: Value, b: Value, bias: Value | None = None, *, activation: str = "") -> Value:
-    """`matmul` with an epilogue."""
+    """Multiplies as `matmul` does, then applies a bias and an activation."""
     return epilogue(matmul(a, b), bias, -1, activation)
 
 
 def matrix_product(x: Value, y: Value) -> Value:
-    """NumPy's `matmul`, for operands of rank 2 or more."""
+    """Multiplies as NumPy's `matmul` does, for operands of rank 2 or more."""
     if y.rank == 2 and x.rank > 2:  # one tall product beats many short ones
         return matmul(_rows(x), y).reshape((*x.shape[:-1], y.shape[-1]))
     rank = max(x.rank, y.rank)
@@ -47,7 +47,10 @@ def _rows(x: Value) -> Value:
 
 
 def as_matrices(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> tuple[Value, Value]:
-    """The operands as they are multiplied. A vector is a row or a column, whatever its flag."""
+    """Returns the operands as they are multiplied.
+
+    A vector becomes a row on the left and a column on the right, whatever its transpose flag.
+    """
     expect(x.rank > 0 and y.rank > 0, "cannot multiply a scalar as a matrix")
     left = views.unsqueeze(x, 0) if x.rank == 1 else _transposed(x, transpose_x)
     right = views.unsqueeze(y, 1) if y.rank == 1 else _transposed(y, transpose_y)
@@ -67,7 +70,7 @@ class MatmulGrads(NamedTuple):
 def matmul_grad(
     x: Value, y: Value, dout: Value, *, transpose_x: bool, transpose_y: bool, alpha: float = 1.0
 ) -> MatmulGrads:
-    """Gradients of `alpha * x @ y`, for any ranks, summed over the axes that were broadcast."""
+    """Returns the gradients of `alpha * x @ y`, for any ranks, summed over broadcast axes."""
     left, right = as_matrices(x, y, transpose_x, transpose_y)
     dout = dout.reshape(matrix_product(left, right).shape)
 

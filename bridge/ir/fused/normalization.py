@@ -1,7 +1,8 @@
-"""Normalisation. Batch norm takes `[batch, channel, ...]`, and vectors with one entry a channel.
+"""Defines batch norm, layer norm and their gradients.
 
-Its `libraries` are those whose own batch norm the program asked for: "onednn", "cudnn" or both.
-They choose a kernel, and have no effect on the meaning.
+Batch norm takes `[batch, channel, ...]`, and vectors with one entry for each channel. Its
+`libraries` are those whose own batch norm the program asked for: "onednn", "cudnn" or both. They
+choose a kernel, and have no effect on the meaning.
 """
 
 from typing import NamedTuple
@@ -73,7 +74,7 @@ def batch_norm_grad(
     frozen: bool,
     libraries: Libraries = (),
 ) -> NormGrads:
-    """With `frozen` statistics, `x` had no effect on `mean` and `inv_std`."""
+    """Returns batch norm's gradients. If `frozen`, `mean` and `inv_std` do not depend on `x`."""
     axes = _all_but_channels(x)
     dy = views.with_shape(dy, x.shape, "the output's gradient")
     centred = x - _per_channel(mean, x)
@@ -122,7 +123,7 @@ def layer_norm_grad(
     first_axis: int,
     affine: dims.Shape,
 ) -> NormGrads:
-    """`affine` is the shape of the scale and of the bias."""
+    """Returns layer norm's gradients. `affine` is the shape of the scale and of the bias."""
     axes = range(first_axis, x.rank)
     dy = views.with_shape(dy, x.shape, "the output's gradient")
     normed = (x - mean) * inv_std

@@ -1,4 +1,4 @@
-"""Pooling over the trailing axes of `[batch, channel, *image]`."""
+"""Defines pooling over the trailing axes of `[batch, channel, *image]`."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ def max_pool_grad(
 
 
 def argmax_indices(x: Value, maxima: Value, window: Shape, geometry: WindowGeometry) -> Value:
-    """The number of each window's first entry that equals its maximum."""
+    """Returns the row-major index, within each window, of the first entry equal to its maximum."""
     windows = unfold(x, window, geometry, float("nan"))  # padding equals nothing
     count = dims.product(window)
     narrow = DType.uint8 if isinstance(count, int) and count < 256 else DType.int32
@@ -40,14 +40,18 @@ def argmax_indices(x: Value, maxima: Value, window: Shape, geometry: WindowGeome
 def scatter_to_argmax(
     indices: Value, dy: Value, image: Shape, window: Shape, geometry: WindowGeometry
 ) -> Value:
-    """An image in which each window's winner has that window's gradient."""
-    won = elementwise.equal(_entry_numbers(dy.shape, window).astype(indices.dtype), indices)
-    return fold(elementwise.where(won, _per_window(dy, window), 0), image, geometry)
+    """Returns an image in which each window's gradient is added at that window's argmax."""
+    is_argmax = elementwise.equal(_entry_numbers(dy.shape, window).astype(indices.dtype), indices)
+    return fold(elementwise.where(is_argmax, _per_window(dy, window), 0), image, geometry)
 
 
 @fused_op
 def avg_pool(x: Value, *, window: Shape, geometry: WindowGeometry, counted_padding: Shape) -> Value:
-    """`counted_padding` is how far before, then after, each axis the divisor counts padding."""
+    """Averages each window.
+
+    `counted_padding` says how much padding the divisor counts: first the amount before each axis,
+    then the amount after each.
+    """
     sums = unfold(x, window, geometry).sum(_last(window))
     return sums / _counts(x.shape[2:], window, geometry, counted_padding).astype(x.dtype)
 
@@ -107,7 +111,7 @@ def adaptive_avg_pool_grad(dy: Value, *, image: Shape) -> Value:
 def one_axis_at_a_time(
     window: Shape, geometry: WindowGeometry
 ) -> list[tuple[Shape, WindowGeometry]]:
-    """Returns pools of one axis each that add up to this one, or none if they would save little.
+    """Splits a pool into pools of one axis each. Returns none if that would save little work.
 
     The last axis comes first, so that of equal maxima the first in row-major order still wins.
     """
@@ -137,7 +141,10 @@ def _parts(axis: int, count: Dim, x: Value, fill: float) -> Value:
 
 
 def _maxima(x: Value, steps: Sequence[Callable[[Value, float], Value]]) -> Maxima:
-    """Each step gives the windows of an image along new last axes, with a fill for padding."""
+    """Returns the maxima and their pixel indices after pooling by each of `steps` in turn.
+
+    A step takes an image and a fill for padding, and gives its windows along new last axes.
+    """
     nowhere = DType.int32.highest
     pixel = _pixel_numbers(x.shape[2:]).reshape((1, 1, *x.shape[2:]))
     for windows_of in steps:

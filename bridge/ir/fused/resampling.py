@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements, along one axis. Past an end, the last one repeats."""
+"""Defines interpolation along one axis. Past either end, the element at that end repeats."""
 
 from paddle_bridge.ir import elementwise, primitives, sources, views
 from paddle_bridge.ir.dims import Dim
@@ -11,7 +11,7 @@ CUBIC_SHARPNESS = -0.75
 
 @fused_op
 def resample(x: Value, at: Value, *, axis: int, method: str) -> Value:
-    """`at` is a vector of coordinates. `method` is "floor", "linear" or "cubic"."""
+    """Samples `x` at the vector of coordinates `at`. `method` is "floor", "linear" or "cubic"."""
     terms = []
     for position, weight in _taps(at, x.shape[axis], method):
         term = primitives.gather(x, views.along(position, axis, x.rank), axis)
@@ -21,7 +21,7 @@ def resample(x: Value, at: Value, *, axis: int, method: str) -> Value:
 
 @fused_op
 def resample_grad(dy: Value, at: Value, *, axis: int, method: str, length: Dim) -> Value:
-    """`length` is the size that the axis had."""
+    """Returns the gradient of the input of `resample`, whose size along `axis` was `length`."""
     taps = zip(*_taps(at, length, method), strict=True)
     positions, weights = (primitives.concat([views.unsqueeze(x, 0) for x in xs], 0) for xs in taps)
     spread = (*weights.shape, *(1 for _ in dy.shape[axis + 1 :]))
@@ -31,7 +31,7 @@ def resample_grad(dy: Value, at: Value, *, axis: int, method: str, length: Dim) 
 
 
 def _taps(at: Value, length: Dim, method: str) -> list[tuple[Value, Value]]:
-    """The positions that each coordinate reads, and their weights."""
+    """Returns the positions that each coordinate reads, and their weights."""
     below = elementwise.floor(at)
     t = at - below
     if method == "floor":
@@ -47,10 +47,10 @@ def _taps(at: Value, length: Dim, method: str) -> list[tuple[Value, Value]]:
 
 
 def _near(distance: Value) -> Value:
-    """Keys' cubic convolution kernel, up to a distance of 1."""
+    """Evaluates Keys' cubic convolution kernel for distances up to 1."""
     return ((CUBIC_SHARPNESS + 2) * distance - (CUBIC_SHARPNESS + 3)) * distance * distance + 1
 
 
 def _far(distance: Value) -> Value:
-    """The same, from 1 to 2."""
+    """Evaluates Keys' cubic convolution kernel for distances from 1 to 2."""
     return (((distance - 5) * distance + 8) * distance - 4) * CUBIC_SHARPNESS

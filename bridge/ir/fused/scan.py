@@ -1,16 +1,19 @@
-"""Running sums. They decompose into short reductions, so they vectorise and hardly drift."""
+"""Defines running sums.
+
+They decompose into short reductions, which vectorise and accumulate little rounding error.
+"""
 
 from paddle_bridge.ir import dims, views
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value
 
 BLOCK = 16
-LEVELS_FOR_ANY_LENGTH = 3  # the top level is quadratic in what is left
+LEVELS_FOR_ANY_LENGTH = 3  # levels of blocks for a symbolic length; the top one is quadratic
 
 
 @fused_op
 def cumsum(x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
-    """An `exclusive` sum leaves each element's own term out."""
+    """Returns running sums along `axis`. An `exclusive` sum leaves out each element's own term."""
 
     def in_order(rows: Value) -> Value:
         length = rows.shape[-1]
@@ -21,7 +24,7 @@ def cumsum(x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
 
 
 def _running_sums(x: Value, levels: int) -> Value:
-    """Along the last axis: the sums within each block, plus those of all earlier blocks."""
+    """Scans the last axis, adding the totals of earlier blocks to the sums within each block."""
     *batch, length = x.shape
     if levels == 0 or (isinstance(length, int) and length <= BLOCK):
         shape = (*batch, length, length)

@@ -1,4 +1,4 @@
-"""Softmax along one axis, and cross entropy on top of it. None of them can overflow."""
+"""Defines softmax along one axis, and cross entropy on top of it. None of them can overflow."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,10 @@ def log_softmax_grad(out: Value, dy: Value, *, axis: int) -> Value:
 
 
 def shifted(x: Value, axis: int) -> Value:
-    """The shift is finite, so that a row of nothing but -inf comes out uniform and not as NaN."""
+    """Subtracts the maximum along `axis`.
+
+    The shift is kept finite, so that a row of only -inf gives a uniform softmax and not NaN.
+    """
     return x - elementwise.maximum(x.max(axis, keepdims=True), float(np.finfo(x.dtype.numpy).min))
 
 
@@ -56,7 +59,10 @@ class CrossEntropyOutputs(NamedTuple):
 def softmax_cross_entropy(
     logits: Value, label: Value, *, axis: int, ignore_index: int | None
 ) -> CrossEntropyOutputs:
-    """`label` holds a class (with `axis` at size 1) or, if it is a float, each class's weight."""
+    """Returns the softmax of `logits`, and their cross entropy with `label`.
+
+    `label` holds a class index (with `axis` at size 1) or, if it is a float, each class's weight.
+    """
     log_probabilities = log_softmax(logits, axis=axis)
     loss = negative_log_likelihood(log_probabilities, label, axis, ignore_index)
     return CrossEntropyOutputs(softmax(logits, axis=axis), loss)
@@ -66,7 +72,7 @@ def softmax_cross_entropy(
 def softmax_cross_entropy_grad(
     softmax: Value, label: Value, dloss: Value, *, axis: int, ignore_index: int | None
 ) -> Value:
-    """The gradient of the logits."""
+    """Returns the gradient of the logits."""
     if label.dtype.is_float:
         return (softmax * label.sum(axis, keepdims=True) - label) * dloss
     gradient = (softmax - one_hot(label, softmax, axis).astype(softmax.dtype)) * dloss
