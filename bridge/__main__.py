@@ -1,4 +1,4 @@
-"""`python -m paddle_bridge` is the `paddle-bridge` command."""
+"""Runs the `paddle-bridge` command as `python -m paddle_bridge`."""
 
 from .cli import main
 

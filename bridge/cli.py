@@ -1,4 +1,7 @@
-"""The `paddle-bridge` command. Each subcommand imports what it needs, so `run` starts quickly."""
+"""Defines the `paddle-bridge` command.
+
+Each subcommand imports only what it needs, so that `run` starts quickly.
+"""
 
 import contextlib
 import json

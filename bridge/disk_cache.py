@@ -1,4 +1,4 @@
-"""Compiled kernels and models, kept between runs. Losing or damaging an entry costs only time."""
+"""Keeps compiled kernels and models between runs. A lost or damaged entry costs only time."""
 
 import contextlib
 import hashlib
@@ -12,6 +12,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def read(key: str) -> bytes | None:
+    """Returns the entry's content, or None if it is missing or damaged."""
     try:
         entry = (folder() / key).read_bytes()
     except OSError:
@@ -29,12 +30,12 @@ def write(key: str, content: bytes) -> None:
             Path(temporary).replace(cache / key)  # atomic, so other processes never see a part
         finally:
             Path(temporary).unlink(missing_ok=True)
-        if len(content) > SMALL_ENTRY or key.endswith("00"):  # small ones only now and then
+        if len(content) > SMALL_ENTRY or key.endswith("00"):  # 1 in 256 small writes evicts
             _drop_oldest(cache)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
-    """It covers the key, so that a sound entry under another's name is not taken for that one."""
+    """Hashes the content with its key, so that an intact entry under a wrong name is rejected."""
     return hashlib.sha256(key.encode() + b"\0" + content).digest()
 
 
@@ -46,7 +47,10 @@ def _drop_oldest(cache: Path) -> None:
 
 
 def folder() -> Path:
-    """Entries are machine code, so a folder that anyone else can write to is not used."""
+    """Returns the cache's folder, creating it if needed.
+
+    Entries are machine code, so this raises PermissionError if anyone else can write to the folder.
+    """
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     path = Path(base, "paddle-bridge")
     path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The bridge's exceptions, and its one policy for faults."""
+"""Defines the bridge's exceptions, and how its own failures (faults) are reported."""
 
 import contextlib
 import warnings
@@ -6,21 +6,21 @@ from collections.abc import Iterator
 
 
 class BridgeError(RuntimeError):
-    """In strict mode, this reports an unsupported op or a fault in the bridge."""
+    """Reports an unsupported op or a fault in strict mode, or a failed `FLAGS_bridge_check`."""
 
 
 class BridgeWarning(UserWarning):
-    """The bridge stepped aside, or took a slow path. Results are not affected."""
+    """Warns that the bridge fell back to Paddle or took a slow path. Results are not affected."""
 
 
 class Declined(ValueError):
-    """The engine does not take an op, a program or a call, so Paddle is to run it.
+    """Signals that the engine does not take an op, a program or a call, so Paddle is to run it.
 
     This is no fault, and nothing has been changed. The reason is what the report prints.
     """
 
     def __init__(self, reason: str, origin: tuple[str, int] | None = None) -> None:
-        """`origin` has the name and the position of the op, if the reason lies in one."""
+        """Takes the reason and, if one op is the cause, that op's name and position as `origin`."""
         super().__init__(f"{origin[0]}: {reason}" if origin else reason)
         self.reason, self.origin = reason, origin
 

@@ -1,4 +1,4 @@
-"""The bridge's settings, from the environment, `paddle.set_flags` or `enable`."""
+"""Holds the bridge's settings, which come from the environment, `paddle.set_flags` or `enable`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ _ON_OFF = "1, 0, true, false, on or off"
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field but the first is the flag `FLAGS_bridge_<name>`, and an option of `enable`."""
+    """Holds the value of every flag.
+
+    Each field but the first is the flag `FLAGS_bridge_<name>`, and an option of `enable`.
+    """
 
     enabled: bool = _option(False, _boolean, _ON_OFF)
     device: str = _option("cpu", _matching(r"cpu|gpu(:[0-9]+)?"), "cpu, gpu or gpu:N")
@@ -98,7 +101,7 @@ class Settings:
         return self._with(options, _BY_OPTION)
 
     def flag(self, name: str) -> Any:
-        """The value, in a form that setting the flag accepts."""
+        """Returns a flag's value, in a form that setting the flag accepts."""
         value = getattr(self, _lookup(name, _BY_FLAG).name)
         if isinstance(value, frozenset):
             return ",".join(sorted(value))
@@ -134,7 +137,10 @@ def is_ours(flag: str) -> bool:
 
 
 def from_environment(environment: Mapping[str, str]) -> Settings:
-    """Where both switches are set, the bridge's own name decides."""
+    """Reads the settings from environment variables.
+
+    `FLAGS_use_bridge` overrides `FLAGS_use_ngraph`.
+    """
     names = sorted(filter(is_ours, environment), key=lambda name: name == SWITCHES[0])
     return Settings().with_flags({n: environment[n] for n in names if environment[n].strip()})
 
@@ -150,6 +156,7 @@ def current() -> Settings:
 
 
 def use(settings: Settings) -> None:
+    """Makes these the current settings, and notifies the observers."""
     global _current
     _current = settings
     for observer in _observers:
@@ -157,13 +164,14 @@ def use(settings: Settings) -> None:
 
 
 def observe(observer: Callable[[Settings], None]) -> None:
-    """Calls it with the current settings, and again whenever they change."""
+    """Calls `observer` with the current settings, and again whenever they change."""
     _observers.append(observer)
     observer(current())
 
 
 @contextlib.contextmanager
 def changed(**values: Any) -> Iterator[None]:
+    """Overrides some settings for the duration of a `with` block."""
     before = current()
     use(dataclasses.replace(before, **values))
     try:

@@ -1,4 +1,7 @@
-"""Finds and loads the extensions. Those for the CPU fit only the Paddle they were built against."""
+"""Finds and loads the C++ extensions.
+
+Those for the CPU work only with the Paddle that they were built against.
+"""
 
 import contextlib
 import ctypes
@@ -33,12 +36,15 @@ def bind_openmp_early() -> None:
 
 
 def load_executor() -> ModuleType:
-    """Does not import Paddle, though it uses the oneDNN and OpenMP in Paddle's folder."""
+    """Loads the CPU executor, which uses Paddle's oneDNN and OpenMP but does not import Paddle."""
     return importlib.import_module("paddle_bridge._cpu")
 
 
 def load_gpu_executor() -> ModuleType:
-    """Loads NVIDIA's libraries, but does not start CUDA. An ImportError says what to do."""
+    """Loads the GPU executor and NVIDIA's libraries, without starting CUDA.
+
+    On failure, the ImportError says what to do.
+    """
     advice = f"Run scripts/install-gpu in {_source()}"
     if importlib.util.find_spec("paddle_bridge._gpu") is None:
         raise ImportError(f"the bridge was built without GPU support. {advice}")
@@ -49,7 +55,7 @@ def load_gpu_executor() -> ModuleType:
 
 
 def incompatibility(version: str, commit: str) -> str | None:
-    """Why the extensions cannot be used with this Paddle, and what to do; None if they can."""
+    """Returns why the extensions do not fit this Paddle and what to do, or None if they fit."""
     built = json.loads(Path(__file__).with_name("built_for.json").read_bytes())
     if not (paddle_libraries() / "libdnnl.so.3").exists():
         problem = "this PaddlePaddle has no oneDNN. Install one that has it"
@@ -72,7 +78,7 @@ def rebuild_command() -> str:
 
 
 def _source() -> str:
-    """Where pip installed the bridge from, if that was its source."""
+    """Returns the source folder or repository that pip installed from, or else a placeholder."""
     installed = importlib.metadata.distributions(name="paddle-bridge")
     origin = json.loads(
         next(filter(None, (d.read_text("direct_url.json") for d in installed)), "{}")

@@ -1,1 +1,1 @@
-"""What the bridge tells the user about its work."""
+"""Diagnostics tell the user what the bridge did, how long it took, and whether it was right."""

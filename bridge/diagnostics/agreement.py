@@ -1,4 +1,4 @@
-"""Whether two computations agree, up to the rounding that a different order of sums causes."""
+"""Decides whether two results agree, up to the rounding that reordered sums cause."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,13 @@ import numpy as np
 
 from paddle_bridge.ir.evaluate import Array
 
-# Of a tensor's largest element, or of FLOOR where all are smaller: a sum that cancels is noise.
+# The tolerance is relative to a tensor's largest element, or to FLOOR if all are smaller, because
+# a sum that cancels leaves only noise.
 TOLERANCE, FLOOR = 1e-3, 1e-2
 
 
 def mismatch(actual: Sequence[Array], expected: Sequence[Array | None]) -> str | None:
-    """How the first pair of tensors that disagrees does so."""
+    """Describes the first pair of tensors that disagrees, or returns None if all agree."""
     pairs = enumerate(zip(actual, expected, strict=True))
     return next((f"result {i} {how}" for i, pair in pairs if (how := difference(*pair))), None)
 

@@ -1,4 +1,4 @@
-"""A graph with inputs and the results that they should give. docs/formats.md has its file."""
+"""A case is a graph with inputs and expected results. docs/formats.md describes its file."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class Case(NamedTuple):
     weights: Sequence[int] = ()  # the inputs that the compiler is to see as constants
 
     def engine_mismatch(self, backend: Backend, *skip: str) -> str | None:
+        """Runs the case without the passes in `skip`, and describes any wrong result."""
         frozen = {
             self.graph.inputs[i]: Weight(f"w{i}", self.inputs[i]).as_value() for i in self.weights
         }
@@ -40,7 +41,7 @@ class Case(NamedTuple):
         return mismatch(results_of(graph, outputs, arrays), self.expected)
 
     def is_unstable(self) -> bool:
-        """Whether errors of the size of rounding in the inputs already change the results."""
+        """Says whether rounding-sized errors in the inputs are enough to change the results."""
         rng = np.random.default_rng(0)
         jittered = [
             np.asarray(a * rng.normal(1, JITTER, a.shape), a.dtype) if a.dtype.kind == "f" else a
@@ -49,7 +50,7 @@ class Case(NamedTuple):
         return bool(mismatch(defined_results(self.graph, jittered), self.expected))
 
     def diagnose(self, backend: Backend) -> str | None:
-        """What is wrong and which stage is to blame, or None if the engine is right."""
+        """Returns what is wrong and which stage is to blame, or None if the engine is right."""
         if not (how := self.engine_mismatch(backend)):
             return None
         if mismatch(defined_results(self.graph, self.inputs), self.expected):
@@ -67,7 +68,7 @@ class Case(NamedTuple):
 
     @staticmethod
     def read(path: Path) -> Case:
-        """Raises ValueError if the file is damaged, too new or too large."""
+        """Reads a case's file. Raises ValueError if it is damaged, too new or too large."""
         with path.open("rb") as file:
             document = serial.parse(file.read(serial.MAX_BYTES + 1), FORMAT, VERSION)
         with serial.refusing_damage():
@@ -98,17 +99,18 @@ def copies(arrays: Sequence[Array]) -> list[Array]:
 
 
 def results_of(graph: Graph, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    """Returns a run's outputs, followed by the inputs that it updated."""
     return [*outputs, *(inputs[position] for position in graph.updates)]
 
 
 def defined_results(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """According to NumPy."""
+    """Returns the results that the NumPy evaluator gives, leaving `inputs` unchanged."""
     arrays = copies(inputs)
     return results_of(graph, evaluate(graph, arrays), arrays)
 
 
 def substituted(graph: Graph, replacements: dict[Value, Value]) -> Graph:
-    """Its inputs stay, even those that nothing reads any more."""
+    """Returns the graph with some values replaced. It keeps all inputs, even unused ones."""
     new: dict[Value | None, Value] = {value: value for value in graph.inputs}
     for node in graph.nodes:
         if node.op is not sources.INPUT:
@@ -124,7 +126,7 @@ def substituted(graph: Graph, replacements: dict[Value, Value]) -> Graph:
 
 
 def self_contained(graph: Graph, inputs: Sequence[Array], expected: Sequence[Array]) -> Case:
-    """A served model's weights become inputs, because a graph's file has no place for them."""
+    """Builds a case in which a served model's weights are inputs, as a graph's file has none."""
     weights = {node.out: node.attrs["values"] for node in graph.nodes if _is_weight(node.attrs)}
     added = {value: sources.placeholder("weight", *value.type) for value in weights}
     arrays = [

@@ -1,4 +1,4 @@
-"""`FLAGS_bridge_check`: compares each call of a segment with a reference, and finds the fault."""
+"""Implements `FLAGS_bridge_check`, which compares each call with a reference and locates faults."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from paddle_bridge.ir.evaluate import Array
 from .agreement import mismatch
 from .case import Case, copies, defined_results, results_of, self_contained, substituted
 
-MAX_DEPTH = 16  # of the smallest graph that shows a fault: more than any pattern or useful fusion
+MAX_DEPTH = 16  # of a reduced failing graph; deeper than any pattern or useful fusion
 
 
 class ReferenceFailed(Exception):
-    """Paddle's ops raised on inputs that the engine accepts."""
+    """Signals that Paddle's ops raised on inputs that the engine accepts."""
 
 
 class Reference(Protocol):
-    """Paddle's own ops. Results are a segment's outputs, and then its state."""
+    """A reference runs a segment's original ops with Paddle's own kernels."""
 
     def results(self, inputs: Sequence[Array]) -> Sequence[Array | None]:
-        """None for one that cannot be compared."""
+        """Returns the outputs and then the state, with None for any that cannot be compared."""
 
     def each_op(self, inputs: Sequence[Array]) -> Iterator[tuple[str, Case]]:
-        """Each op alone, with the operands and results that it had in Paddle."""
+        """Yields a label and a case for each op, with the operands and results it had in Paddle."""
 
 
 _one_at_a_time = threading.RLock()
@@ -81,6 +81,7 @@ class Checker:
             )
 
     def _narrow(self, graph: Graph, inputs: Sequence[Array]) -> None:
+        """Looks for one op or a small subgraph that goes wrong, and raises BridgeError if found."""
         backend = self._backend
         for op, case in self._reference.each_op(inputs) if self._reference else ():
             if case.engine_mismatch(backend):
@@ -91,7 +92,7 @@ class Checker:
 
 
 def _faulty_excerpts(whole: Case, backend: Backend) -> Iterator[Case]:
-    """For each result of an op in turn, the smallest graph in which the engine gets it wrong."""
+    """Yields, for each op result that the engine gets wrong, the smallest graph that shows it."""
     graph = whole.graph
     values = [v for n in graph.nodes if n.operands for v in n.outputs.values() if graph.uses[v]]
     everything = Graph(graph.inputs, (*graph.inputs, *values), contents=graph.contents)
@@ -106,7 +107,7 @@ def _faulty_excerpts(whole: Case, backend: Backend) -> Iterator[Case]:
 
 
 def _excerpt(whole: Case, arrays: dict[Value, Array], value: Value, depth: int) -> Case:
-    """The last `depth` nodes on each path to `value`, fed with what NumPy computed before them."""
+    """Builds a case of the last `depth` nodes on each path to `value`, fed with NumPy's values."""
     inside: set[Node] = set()
     edge = [value]
     for _ in range(depth):

@@ -28,7 +28,7 @@ def deliver(settings: Settings) -> None:
 
 
 def _write(what: str, path: Path, text: str) -> None:
-    """Each rank but the first adds its number to the path."""
+    """Writes a file, or warns if it cannot. Each rank but the first adds its number to the path."""
     if (rank := os.environ.get("PADDLE_TRAINER_ID", "0")) != "0":
         path = path.with_stem(f"{path.stem}.rank{rank}")
     try:

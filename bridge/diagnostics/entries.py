@@ -1,4 +1,4 @@
-"""The report's entries, one for each program. The compiler writes them and never reads them."""
+"""Defines the report's entries, one for each program. The compiler only ever writes them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 class SegmentEntry:
-    """This follows a segment's variants while it lives, and keeps only plain data afterwards."""
+    """A segment's entry reads its variants while it lives, and keeps only plain data afterwards."""
 
     def __init__(self, ops: Sequence[str], segment: object, variants: Sequence[Variant]) -> None:
         self.ops, self._variants = list(ops), variants

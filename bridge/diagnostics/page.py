@@ -1,4 +1,4 @@
-"""The report as one self-contained HTML page."""
+"""Renders the report as one self-contained HTML page."""
 
 from collections.abc import Mapping
 from pathlib import Path

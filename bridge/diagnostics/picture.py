@@ -21,7 +21,10 @@ class Picture(NamedTuple):
 
 
 def draw(program: Mapping[str, Any]) -> Picture:
-    """There are no edges where the flow is unknown: in dygraph mode, and inside control flow."""
+    """Lays out one program of the report.
+
+    There are no edges where the dataflow is unknown: in dygraph mode, and inside control flow.
+    """
     known = program["parts"]
     connected = sum(part["segment"] is not None for part in known)
     parts: list[Mapping[str, Any]] = [

@@ -1,4 +1,4 @@
-"""The report tells of every program that the bridge has seen in this process, as plain data."""
+"""Builds the report, which describes as plain data every program that the bridge has seen."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ FORMAT, VERSION = "paddle-bridge-report", 1
 
 
 def report() -> dict[str, Any]:
-    """What the bridge has done in this process so far, ready for JSON. See docs/formats.md."""
+    """Returns what the bridge has done in this process so far, for JSON. See docs/formats.md."""
     return _report_on(PROGRAMS, _engine_runs())
 
 
 @contextlib.contextmanager
 def reporting() -> Iterator[dict[str, Any]]:
-    """Gives a dict that is, afterwards, the report on the programs compiled and run meanwhile."""
+    """Yields a dict that, on exit, is filled with the report on the block's programs and runs."""
     result: dict[str, Any] = {}
     first, runs = len(PROGRAMS), _engine_runs()
     yield result
@@ -44,7 +44,7 @@ def _report_on(entries: Sequence[ProgramEntry], runs: int) -> dict[str, Any]:
 
 
 def chrome_trace() -> dict[str, Any]:
-    """The latest runs of each timed segment."""
+    """Returns the latest runs of each timed segment, in Chrome's trace format."""
     events = [
         event
         for p, program in enumerate(PROGRAMS, 1)

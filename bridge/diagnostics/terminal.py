@@ -1,4 +1,4 @@
-"""The report as tables in a terminal."""
+"""Prints the report as tables in a terminal."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ from . import wording
 
 
 def console() -> Console:
-    """Names from a model are text, never markup."""
+    """Returns a console that prints a model's names literally, never as markup."""
     return Console(markup=False, emoji=False, highlight=False)
 
 

@@ -1,4 +1,4 @@
-"""What each kernel of a timed plan did in a run, and how long that took."""
+"""Works out how much each kernel of a timed plan did in a run, and how long that took."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Work(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """A plan's latest runs. It keeps none of the plan's weights alive."""
+    """A timeline holds a plan's latest timed runs, without keeping its weights alive."""
 
     kernels: Sequence[Mapping[str, Any]]  # as the report describes them
     steps: Sequence[tuple[Any, ...]]
@@ -31,7 +31,7 @@ class Timeline(NamedTuple):
         return cls(kernels, steps, [buffer[2] for buffer in plan.buffers], runs)
 
     def typical(self) -> list[dict[str, Any]]:
-        """For each kernel: its work at the latest sizes, and its median time at those."""
+        """Returns each kernel's work and median time, at the sizes of the latest run."""
         sizes = self.runs[-1].dims
         alike = (run.seconds for run in self.runs if run.dims == sizes)
         return [
@@ -40,10 +40,10 @@ class Timeline(NamedTuple):
         ]
 
     def events(self, segment: str, process: int) -> Iterator[dict[str, Any]]:
-        """In Chrome's trace format, whose unit is the microsecond."""
+        """Yields the runs as events in Chrome's trace format, whose unit is the microsecond."""
         names = [" ".join([k["kernel"], *k["ops"][:3]]) for k in self.kernels]
         for run in self.runs:
-            # Whole nanoseconds: a viewer drops a slice that rounding pushes out of its parent.
+            # Times are whole nanoseconds, as a viewer drops a slice that overhangs its parent.
             durations = (round(seconds * 1e9) for seconds in run.seconds)
             edges = list(itertools.accumulate(durations, initial=round(run.start * 1e9)))
             slices = [
@@ -78,7 +78,7 @@ def _item_bytes(dtype: str) -> int:
 
 
 def _products(kernel: str, shapes: dict[str, list[int]], dims: dict[str, list[int]]) -> int | None:
-    """The multiplications that the textbook algorithm needs."""
+    """Counts the multiplications of the textbook algorithm, or returns None for other kernels."""
     match kernel, shapes:
         case "matmul", {"a": a, "out": out}:
             return math.prod(out) * a[-1]

@@ -6,13 +6,13 @@ from typing import Any
 
 
 def tally(ops: Iterable[str]) -> str:
-    """`["add#1", "add#4", "relu#2"]` gives `2 x add, relu`."""
+    """Counts ops by name: `["add#1", "add#4", "relu#2"]` gives `2 x add, relu`."""
     counts = Counter(op.partition("#")[0] for op in ops)
     return ", ".join(op if n == 1 else f"{n} x {op}" for op, n in counts.items())
 
 
 def distinct_fallbacks(program: Mapping[str, Any]) -> list[tuple[int, str, str, str]]:
-    """The count, op, reason and source line of each kind, the most frequent first."""
+    """Returns the count, op, reason and source line of each distinct fallback, commonest first."""
     counts = Counter[tuple[str, str, str]]()
     for fallback in program["fallbacks"]:
         kind = fallback["op"], fallback["reason"], fallback["source"] or ""

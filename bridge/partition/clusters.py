@@ -17,7 +17,10 @@ _RANDOM = re.compile(
 def partition(
     records: Sequence[OpRecord], offloaded: Container[OpRecord]
 ) -> list[OpRecord | Cluster]:
-    """A valid order for the program. Paddle's own ops keep their order among themselves."""
+    """Groups the offloaded ops into clusters, and returns a valid order for the whole program.
+
+    Paddle's own ops keep their order among themselves.
+    """
     phases: defaultdict[int, list[OpRecord]] = defaultdict(list)
     for record, phase in _phases(records, offloaded).items():
         phases[phase].append(record)
@@ -29,7 +32,7 @@ def partition(
 
 
 def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict[OpRecord, int]:
-    """Paddle runs in the even phases and the engine in the odd ones, each op as early as it can."""
+    """Assigns each op the earliest phase it can run in: even for Paddle, odd for the engine."""
     phases: dict[OpRecord, int] = {}
     written: defaultdict[Variable, int] = defaultdict(int)
     read: defaultdict[Variable, int] = defaultdict(int)
@@ -43,7 +46,7 @@ def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict
             phase |= 1
         elif record.role in (Role.SOURCE, Role.CONSTANT):
             phase += phase % 2
-        else:  # they may print, or draw random numbers
+        else:  # fallbacks keep their order, as they may print or draw random numbers
             phase = latest_fallback = max(latest_fallback, phase + phase % 2)
         phases[record] = phase
         latest_draw = phase if draws else latest_draw
@@ -53,12 +56,16 @@ def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict
 
 
 def _may_draw(record: OpRecord) -> bool:
-    """Such ops share one generator, so they keep their order whoever runs them."""
+    """Says whether the op may draw random numbers.
+
+    Such ops share one generator, so they keep their order whoever runs them.
+    """
     names = (name for name in (record.name, *record.nested) if "_grad" not in name)
     return any(map(_RANDOM.search, names)) and not record.attrs.get("is_test")
 
 
 def _find_boundaries(order: Sequence[OpRecord | Cluster]) -> None:
+    """Fills in each cluster's inputs, state and outputs."""
     constants = {
         variable
         for item in order
@@ -70,7 +77,7 @@ def _find_boundaries(order: Sequence[OpRecord | Cluster]) -> None:
         if isinstance(item, OpRecord):
             needed_later.update(variable.storage for variable in item.reads)
             continue
-        incoming: dict[Variable, Variable] = {}  # each by its storage
+        incoming: dict[Variable, Variable] = {}  # keyed by storage
         written: dict[Variable, Variable] = {}
         for record in item.ops:
             for variable in record.reads:

@@ -15,7 +15,7 @@ from .records import OpRecord, Role, Variable, variables
 
 MAX_ELEMENTS = 8
 
-# What a shape is put together with.
+# Programs compute shapes with these ops, so the search follows their operands.
 _PLUMBING = {
     *("assign", "cast", "concat", "reshape", "slice", "squeeze", "stack", "unsqueeze"),
     *("add", "floor_divide", "maximum", "minimum", "multiply", "scale", "subtract"),
@@ -23,6 +23,7 @@ _PLUMBING = {
 
 
 def fed_sizes(records: Sequence[OpRecord]) -> dict[Variable, InputSpec]:
+    """Returns each such input, with a spec whose `contents` mark its elements as sizes."""
     wanted: set[Variable] = set()
     found = {}
     for record in reversed(records):

@@ -1,4 +1,4 @@
-"""The outline tells the report how the parts of a partitioned program connect."""
+"""Describes, for the report, how the parts of a partitioned program depend on each other."""
 
 import itertools
 from collections.abc import Sequence

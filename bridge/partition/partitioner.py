@@ -19,20 +19,23 @@ from .private_results import separated
 from .records import Cluster, OpRecord, Role, Variable
 from .translate import Translation, build_graph, constants_of
 
-# Between fallbacks, a cluster with fewer ops and no larger tensor costs less in Paddle than a call
-# of the engine does.
+# Between fallbacks, a cluster with fewer ops than this and only small tensors stays with Paddle,
+# because calling the engine would cost more than it saves.
 MIN_BLOCK_OPS, SMALL_TENSOR_ELEMENTS = 3, 1 << 12
 DENIED = "denied by FLAGS_bridge_deny"
 
 
 class Partitioner:
-    """A partitioner works on one block. `declined` ends up with the reason for each fallback."""
+    """A partitioner splits one block between the engine and Paddle.
+
+    After `run`, `declined` holds the reason for each fallback.
+    """
 
     def __init__(self, records: Sequence[OpRecord], settings: Settings, is_body: bool) -> None:
         self.records, self.settings, self._is_body = records, settings, is_body
         self.constants = constants_of(records)
         self.declined: dict[OpRecord, str] = {}
-        # In a body, a fed size is likely a counter, and each of its values would be planned for.
+        # In a control-flow body, a fed size is likely a counter, and each value would need a plan.
         self._learnt = {} if is_body else fed_sizes(records)
 
     def run(self, library: Library) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
@@ -60,6 +63,7 @@ class Partitioner:
         return graph
 
     def specs(self, cluster: Cluster) -> list[InputSpec]:
+        """Returns what is known of the cluster's inputs, and then of its state."""
         specs = (self._learnt.get(v, v.spec) for v in cluster.inputs + cluster.state)
         return [spec for spec in specs if isinstance(spec, InputSpec)]
 
@@ -96,7 +100,10 @@ class Partitioner:
                 self._learn(variable, translation.values[variable.storage])
 
     def _learn(self, variable: Variable, value: ir.Value) -> None:
-        """A later cluster may read this. Tensors of sizes stay usable as sizes there."""
+        """Records a result's inferred spec, for any later cluster that reads it.
+
+        A tensor of sizes keeps its contents, so that it stays usable as a shape there.
+        """
         elements = ir.known_elements(value) if value.dtype.is_integer and value.rank <= 1 else None
 
         def static(sizes: Sequence[ir.Dim]) -> tuple[int | None, ...]:
@@ -122,7 +129,7 @@ class Partitioner:
 
 
 def require_kernels(graph: Graph, library: Library) -> None:
-    """Raises Declined for an op that no loop can stand in for."""
+    """Raises Declined if an op has neither a kernel on this device nor a decomposition."""
     for node in graph.nodes:
         if isinstance(node.op, OpaqueOp) and library.request(node) is None:
             dtype = node.operands[0].dtype
@@ -134,5 +141,5 @@ def is_denied(op: str, settings: Settings) -> bool:
 
 
 def _plain(op: str) -> str:
-    """Denying an op denies its in-place form, whichever way it is written."""
+    """Normalises an op's name, so that denying it covers its prefixed and in-place forms."""
     return op.removeprefix("pd_op.").removesuffix("_")

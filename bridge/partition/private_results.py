@@ -1,4 +1,8 @@
-"""Results that only the implementation that made them can read, like an RNN's reserve."""
+"""Finds private results, which only the implementation that made them can read.
+
+An RNN's reserve is one, so its producer and its readers must all run in the engine or all in
+Paddle.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from .records import OpRecord, Variable, variables
 
 
 def private_results(records: Sequence[OpRecord]) -> dict[Variable, tuple[OpRecord, str]]:
-    """Returns the storage of each such result, with the op that makes it and its name there."""
+    """Maps the storage of each private result to its producer and its output name."""
     return {
         variable.storage: (record, name)
         for record in records
@@ -21,7 +25,7 @@ def private_results(records: Sequence[OpRecord]) -> dict[Variable, tuple[OpRecor
 
 
 def separated(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict[OpRecord, str]:
-    """The offloaded ops that would share such a result with Paddle, each with that as a reason."""
+    """Returns the offloaded ops that would share a private result with Paddle, with reasons."""
     makers, reasons = private_results(records), {}
     for record in records:
         for maker, name in (makers[v.storage] for v in record.reads if v.storage in makers):

@@ -1,4 +1,4 @@
-"""A Paddle program as plain data. Partitioning and translation see nothing else."""
+"""Describes a Paddle program as plain data, which is all that partitioning and translation see."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from paddle_bridge.ops.registry import Translator
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Fallback, InputSpec
 
-# The engine keeps these two for its own use. To Paddle, "uint16" means bfloat16.
+# uint16 and uint32 are internal to the engine. To Paddle, "uint16" means bfloat16.
 PADDLE_TYPES = {dtype.name: dtype for dtype in DType if dtype not in (DType.uint16, DType.uint32)}
 
 
 @dataclass(eq=False)
 class Variable:
-    """A tensor as the program declares it. An in-place op's result shares its operand's storage."""
+    """A variable is a tensor as the program declares it.
 
-    spec: InputSpec | str  # or what it is, if the engine cannot hold it
+    An in-place op's result shares its operand's storage.
+    """
+
+    spec: InputSpec | str  # or a description, if the engine cannot hold it
     persistent: bool = False  # it outlives the run, so someone else may read it
     alias_of: Variable | None = None
 
@@ -30,7 +33,7 @@ class Variable:
         return self.alias_of or self
 
 
-# Stands in where an engine op would have no operands, which makes Paddle abort.
+# Paddle aborts on an engine op without operands, so such an op gets this dummy.
 NO_INPUT = Variable(InputSpec(DType.float32, (0,)))
 
 Slot: TypeAlias = Variable | list[Variable | None] | None
@@ -40,20 +43,22 @@ class Role(enum.Enum):
     COMPUTE = enum.auto()
     CONSTANT = enum.auto()  # repeated inside every segment that reads it
     SOURCE = enum.auto()  # a feed or a parameter
-    STRUCTURE = enum.auto()  # fetches and the like: Paddle's, and no work
+    STRUCTURE = enum.auto()  # a fetch or the like, which computes nothing and stays with Paddle
 
 
 @dataclass(eq=False)
 class OpRecord:
+    """An op record describes one Paddle op, whichever IR or trace it came from."""
+
     name: str
     position: int
     role: Role
     inputs: Mapping[str, Slot] = field(default_factory=dict)
     outputs: Mapping[str, Slot] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    unsupported_reason: str | None = None  # why no translator may have it
+    unsupported_reason: str | None = None  # why it must not be translated
     nested: Sequence[str] = ()  # the compute ops in its blocks
-    bodies: Sequence[Callable[[], Block]] = ()  # to be read once its own block is rewritten
+    bodies: Sequence[Callable[[], Block]] = ()  # readers, to call once its own block is rewritten
     translator: Translator | None = None  # in place of the one that its name selects
 
     @property
@@ -76,7 +81,7 @@ def variables(*slots: Slot) -> list[Variable]:
 
 @dataclass(eq=False)
 class Cluster:
-    """Ops that become one engine op."""
+    """A cluster is a group of ops that becomes one engine op."""
 
     ops: list[OpRecord]
     inputs: list[Variable] = field(default_factory=list)  # only read
@@ -85,7 +90,7 @@ class Cluster:
 
 
 class Block(Protocol):
-    """What the bridge needs of a program, in either of Paddle's IRs."""
+    """A block is a list of ops that the bridge can read and rewrite, in either of Paddle's IRs."""
 
     @property
     def records(self) -> Sequence[OpRecord]: ...
@@ -103,6 +108,7 @@ class Block(Protocol):
 
 
 def spec_of(dtype: str, shape: Sequence[int]) -> InputSpec | str:
+    """Returns a declared tensor's spec, or a description if the engine lacks its type."""
     if dtype not in PADDLE_TYPES:
         return f"a {dtype} tensor"
     return InputSpec(DType(dtype), tuple(None if size < 0 else size for size in shape))

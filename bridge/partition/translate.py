@@ -22,19 +22,23 @@ def constants_of(records: Iterable[OpRecord]) -> dict[Variable, OpRecord]:
 
 
 class Translation:
-    """The current value of each storage. One that is read before it is written is an input."""
+    """A translation builds IR op by op, and tracks the current value of each storage.
+
+    A storage that is read before it is written becomes an input.
+    """
 
     def __init__(self, constants: Mapping[Variable, OpRecord]) -> None:
         self.values: dict[Variable, Value] = {}
         self._constants = constants
         self._numbers = itertools.count()
-        self.as_declared = True  # whether the inputs are such as Paddle inferred the results from
+        self.as_declared = True  # whether the inputs have the shapes that Paddle declared
 
     def symbolic(self, sizes: Sizes) -> Shape:
+        """Returns the sizes with a fresh symbol for each unknown one."""
         return tuple(Symbol(f"s{next(self._numbers)}").dim if n is None else n for n in sizes)
 
     def apply(self, record: OpRecord) -> None:
-        """Raises Declined, and then changes nothing."""
+        """Translates one op. If it raises Declined, none of the op's results are stored."""
         try:
             if record.unsupported_reason:
                 raise Declined(record.unsupported_reason)
@@ -84,7 +88,7 @@ def _paired(slot: Slot, result: Any) -> list[tuple[Variable, Value | None]]:
 
 
 def _checked(name: str, variable: Variable, value: Value | None, trusted: bool) -> Value:
-    """Paddle's own type inference is a second opinion on each translator."""
+    """Returns a translator's result, after checking it against the type that Paddle inferred."""
     spec = variable.spec
     if isinstance(spec, str):
         raise Declined(f"the result {name} is {spec}")
@@ -106,7 +110,7 @@ def _checked(name: str, variable: Variable, value: Value | None, trusted: bool) 
 def build_graph(
     cluster: Cluster, constants: Mapping[Variable, OpRecord], specs: Sequence[InputSpec]
 ) -> Graph:
-    """`specs` describe the cluster's inputs, then its state. Raises Declined."""
+    """Translates a cluster, or raises Declined. `specs` describe its inputs, then its state."""
     graph = _build(cluster, constants, specs, {})
     # Every unknown size starts as a symbol of its own. Knowing which are equal lets loops fuse.
     solved = _solve(graph.guards)
@@ -153,14 +157,17 @@ def _build(
 
 
 def _has_other_shape(variable: Variable, actual: InputSpec) -> bool:
-    """A loop may grow a tensor, a feed need not be as declared, and some ops declare wrongly."""
+    """Says whether an input's shape contradicts its declaration.
+
+    A loop may grow a tensor, a feed need not be as declared, and some ops declare wrongly.
+    """
     declared = variable.spec.shape if isinstance(variable.spec, InputSpec) else ()
     pairs = zip(declared, actual.shape, strict=False)
     return len(declared) != len(actual.shape) or any(a not in (None, b) for a, b in pairs)
 
 
 def _solve(guards: Sequence[Dim]) -> dict[Symbol, Dim]:
-    """Symbols that the guards' equations determine, in terms of the rest."""
+    """Solves the equalities among the guards, giving some symbols in terms of the others."""
     solved: dict[Symbol, Dim] = {}
     assumed = set(guards)
     for guard in guards:

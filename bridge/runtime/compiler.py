@@ -1,4 +1,4 @@
-"""The one way in which every entry point compiles segments, and enters them in the report."""
+"""Compiles the segments of every entry point, and enters them in the report."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -17,14 +17,17 @@ class Compiler:
     """A compiler makes the segments of one program, and the program's entry in the report."""
 
     def __init__(self, entry_point: str, settings: Settings, threads: int | None = None) -> None:
-        """`threads` is the count that the entry point was given, if it takes one."""
+        """Picks the backend. `threads` is the count that the entry point was given, if any."""
         self._entry_point, self._started = entry_point, time.perf_counter()
         self.settings = settings
         self.threads = thread_count(settings.threads or threads or users_thread_count())
         self.backend = backend_for(settings, self.threads)
 
     def segment(self, source: Source, graph: Graph | None) -> Segment:
-        """Compiles `graph`, which `source` builds for its declared inputs. None defers that."""
+        """Makes a segment, and compiles `graph`, which `source` builds for its declared inputs.
+
+        Without a graph, the segment compiles on its first call.
+        """
         segment = Segment(source, self.backend, self.settings)
         if graph:
             segment.compile(graph)

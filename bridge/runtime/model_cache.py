@@ -1,6 +1,6 @@
 """Keeps compiled models on disk, so that the next process skips the compiler.
 
-An entry names the weights that it needs, and holds none but the few that its code has absorbed.
+An entry refers to weights by name. It holds only the few that were folded into its code.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ _HARMLESS_SETTINGS = ("enabled", "eager", "threads", "cache_mb", "deny", "strict
 
 
 class Entry:
+    """An entry is the cache's slot for one model under given settings."""
+
     def __init__(
         self, program: bytes, weights: Mapping[str, Weight], settings: flags.Settings
     ) -> None:
@@ -30,7 +32,10 @@ class Entry:
         self._key = _key(program, weights, settings)
 
     def read(self) -> Any:
-        """None if there is no such entry. A pickle is as safe here as the code beside it."""
+        """Returns the cached model, or None if there is none.
+
+        Unpickling adds no risk, because the same folder holds machine code.
+        """
         content = self._key and disk_cache.read(self._key)
         return _Reader(content, {"op": OPS, "weight": self._weights}).load() if content else None
 
@@ -40,7 +45,10 @@ class Entry:
 
 
 def _dump(root: object) -> bytes:
-    """A partial function is loaded only when it is called, as it may import the whole compiler."""
+    """Pickles `root`, with weights and ops stored by name.
+
+    A partial function is unpickled only when it is called, as it may import the whole compiler.
+    """
 
     class Writer(pickle.Pickler):
         def persistent_id(self, item: object) -> tuple[str, str | bytes] | None:
@@ -67,7 +75,10 @@ class _Reader(pickle.Unpickler):
 
 
 def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings) -> str | None:
-    """None under any other device, precision or diagnostic setting: those need the compiler."""
+    """Returns the cache key, or None if the settings rule out caching.
+
+    Any non-default device, precision or diagnostic setting needs the compiler.
+    """
     harmless = {name: getattr(settings, name) for name in _HARMLESS_SETTINGS}
     if settings != flags.Settings(**harmless) or str(settings.report).lower().endswith(".html"):
         return None
@@ -83,7 +94,7 @@ def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings
 
 @functools.cache
 def _installation() -> list[tuple[str, int, int]]:
-    """Changes with every release, and with every edit of a checkout."""
+    """Returns a fingerprint of the bridge's files, which changes with every release or edit."""
     specs = map(importlib.util.find_spec, ("paddle_bridge", "paddle_bridge.ops"))
     folders = (Path(spec.origin).parent for spec in specs if spec and spec.origin)
     files = (file for folder in folders for file in folder.rglob("*.[ps][yo]"))

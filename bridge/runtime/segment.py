@@ -25,12 +25,15 @@ MAX_VARIANTS, MAX_DECLINED = 16, 256
 FAULTY = "the bridge failed to compile for these inputs"
 OP_BY_OP = "FLAGS_check_nan_inf has to see each op's result"
 
-DrawMask: TypeAlias = Callable[..., Array]  # of a shape, a probability and a seed
+DrawMask: TypeAlias = Callable[..., Array]  # takes a shape, a probability and a seed
 
 
 @contextlib.contextmanager
 def deferring_to_paddle(reason: str, strict: bool) -> Iterator[None]:
-    """Lets Paddle's ops, in the block, decide whether a call that was declined is an error."""
+    """Wraps Paddle's run of a declined call, which decides whether the call is an error.
+
+    If Paddle raises too, the error gains `reason`. If it succeeds, strict mode raises BridgeError.
+    """
     if reason == OP_BY_OP:
         yield
         return
@@ -45,7 +48,7 @@ def deferring_to_paddle(reason: str, strict: bool) -> Iterator[None]:
 
 
 class SavedSegment(NamedTuple):
-    """A segment without its device."""
+    """A saved segment is the part of a segment that can be pickled: it has no device state."""
 
     source: Source
     plan: Plan
@@ -53,11 +56,11 @@ class SavedSegment(NamedTuple):
 
 
 class Segment:
-    """Compiled code for some ops. One plan normally serves all sizes, and involves no Python.
+    """A segment is the compiled code for some ops. One plan normally serves all sizes, in C++.
 
-    Python is called only for inputs that break the plan's assumptions, and compiles a variant for
+    Python is called only for inputs that fail the plan's guards, and compiles a variant for
     them. A call that gets none goes to Paddle's own ops, which also decide whether it is an error.
-    A check that fails on the data is final, though: Paddle may index out of range unawares.
+    A check that fails on the data is final, though: Paddle might index out of range.
     """
 
     def __init__(self, source: Source, backend: Backend, settings: Settings) -> None:
@@ -71,7 +74,7 @@ class Segment:
         self.draws = False  # whether it has random masks
         self.faulty = False  # compiling has failed, and is not tried again
         backend.native.set_cache_bytes(settings.cache_mb << 20)
-        # The collector cannot see a cycle that passes through C++.
+        # The reference is weak, because the garbage collector cannot see a cycle through C++.
         on_miss = functools.partial(Segment._on_miss, weakref.proxy(self))
         self.dispatcher = backend.native.Dispatcher(on_miss)
 
@@ -90,6 +93,7 @@ class Segment:
         self.backend.shrink()
 
     def _on_miss(self, arrays: Sequence[Array], draw: DrawMask, op_by_op: bool) -> list[Array]:
+        """Handles a call that the C++ dispatcher did not run itself."""
         if op_by_op and not self.source.reads_private:
             return self._decline(arrays, OP_BY_OP)
         arrays = self.with_masks(arrays, draw)
@@ -106,11 +110,11 @@ class Segment:
             return self.source.fallback(arrays)
 
     def with_masks(self, arrays: Sequence[Array], draw: DrawMask) -> Sequence[Array]:
-        """Returns all the inputs of its graph. A call that is sure to be declined gets no masks."""
+        """Returns the inputs followed by the random masks. A call sure to be declined gets none."""
         if not self.draws or (self.faulty and not self.source.reads_private):
             return arrays
         actual = tuple(map(InputSpec.exactly, self.source.inputs, arrays))
-        known = self._masks  # of the latest call, as a check sends every call this way
+        known = self._masks  # cached, as under FLAGS_bridge_check every call comes here
         if actual not in known and (graph := self._translated(actual)):
             masks = zip(graph.inputs[len(actual) :], graph.draws, strict=True)
             known = self._masks = {actual: [(mask.shape, *what) for mask, what in masks]}
@@ -127,6 +131,7 @@ class Segment:
         return self.run_new_variant(arrays)
 
     def run_new_variant(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
+        """Compiles and runs a variant for these inputs, as general as possible, or falls back."""
         actual = tuple(map(InputSpec.exactly, self.source.inputs, arrays))
         if self.faulty and not self.source.reads_private:
             return self._decline(arrays, FAULTY), None
@@ -154,7 +159,10 @@ class Segment:
         return self._decline(arrays, FAULTY), None
 
     def _translated(self, specs: tuple[InputSpec, ...]) -> Graph | None:
-        """Returns None if the ops are refused, which is remembered, or if a translator fails."""
+        """Returns the graph for these inputs, or None if a translator declines or fails.
+
+        The reason for declining is remembered.
+        """
         if specs in self._declined:
             return None
         try:
@@ -180,6 +188,7 @@ class Segment:
             return None
 
     def _avoid(self, variant: Variant, error: Any, as_loops: set[Origin]) -> None:
+        """Adds an unavailable kernel's ops to `as_loops`, or gives up if they are there already."""
         step, reason = error.args
         kernel, origins = variant.kernels[step]
         if as_loops.issuperset(origins):
@@ -197,12 +206,12 @@ class Segment:
         with self._lock:
             self.draws = bool(variant.plan.draws)
             self.variants[:] = [variant, *self.variants[: MAX_VARIANTS - 1]]
-            if not self._checker:  # which has to see every call
+            if not self._checker:  # a checker has to see every call, so C++ gets no plans
                 self.dispatcher.set_executables([v.executable for v in self.variants])
 
 
 def _with_cause(complaint: str, declared: Sequence[InputSpec], actual: Sequence[InputSpec]) -> str:
-    """An op's complaint can be obscure where the cause is an input's type or rank."""
+    """Prefixes an op's error with its likely cause, if an input has the wrong type or rank."""
     for wanted, got in zip(declared, actual, strict=True):
         if wanted.dtype is not got.dtype or len(wanted.shape) != len(got.shape):
             wrong = "rank" if wanted.dtype is got.dtype else "type"

@@ -15,21 +15,25 @@ Sizes: TypeAlias = tuple[int | None, ...]
 
 
 class InputSpec(NamedTuple):
-    """What is known of an input while compiling. None stands for any size."""
+    """An input spec is what is known of an input while compiling. None stands for any size."""
 
     dtype: DType
     shape: Sizes
-    contents: Sizes | None = None  # of an input that itself holds sizes
+    contents: Sizes | None = None  # the elements, if the input itself holds sizes
 
     def __str__(self) -> str:
         return f"{self.dtype}{[-1 if size is None else size for size in self.shape]}"
 
     def exactly(self, array: Array) -> InputSpec:
+        """Returns the spec that is fully specialised to `array`."""
         contents = None if self.contents is None else tuple(map(int, array.flat))
         return InputSpec(DType(array.dtype.name), array.shape, contents)
 
     def widened_to(self, array: Array) -> InputSpec:
-        """Accepts `array`. Sizes of 0 and 1 are fixed, as they change what ops mean."""
+        """Returns a spec that fits `array`, with the sizes that differ from this one's left open.
+
+        Sizes of 0 and 1 are specialised, as they change what ops mean.
+        """
 
         def widened(expected: Sizes, actual: Sizes) -> Sizes:
             return tuple(
@@ -47,7 +51,10 @@ Fallback: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 class Source(NamedTuple):
-    """A source can be pickled if its functions can."""
+    """A source builds a segment's graph for given inputs.
+
+    It can be pickled if its functions can.
+    """
 
     build: Callable[[Sequence[InputSpec]], Graph]  # raises ValueError for inputs that it declines
     inputs: Sequence[InputSpec]
@@ -55,7 +62,7 @@ class Source(NamedTuple):
     fallback: Fallback | None = None
     # This says whether an input is in a form of the engine's own, which Paddle could not read.
     reads_private: bool = False
-    reference: Reference | None = None  # for FLAGS_bridge_check, which otherwise goes by NumPy
+    reference: Reference | None = None  # for FLAGS_bridge_check, which otherwise uses NumPy
 
     @staticmethod
     def of(graph: Graph, reads_private: bool = False) -> Source:

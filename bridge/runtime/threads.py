@@ -1,11 +1,11 @@
-"""How many threads the engine uses."""
+"""Decides how many threads the engine uses."""
 
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# Tells the workers of `paddle.distributed` that the count they inherit is Paddle's, not the user's.
+# This tells `paddle.distributed` workers that Paddle, not the user, set the count they inherit.
 _COUNT_IS_PADDLES = "PADDLE_BRIDGE_OMP_NUM_THREADS_WAS_UNSET"
 
 _users_variable: str | None = None
@@ -29,13 +29,16 @@ def users_thread_count() -> int | None:
 
 
 def thread_count(requested: int | None) -> int:
-    """This process's share of the allowed cores unless told otherwise, and never more than all."""
+    """Returns the requested count, or else this process's share of the allowed cores.
+
+    The result never exceeds the allowed cores.
+    """
     cores = allowed_cores()
     return min(requested or max(1, cores // ranks_on_this_host()), cores)
 
 
 def ranks_on_this_host() -> int:
-    """As `paddle.distributed.launch` and `spawn` tell their workers."""
+    """Returns how many workers `paddle.distributed.launch` or `spawn` started on this host."""
     endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
     own_host = os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0]
     neighbours = sum(endpoint.rpartition(":")[0] == own_host for endpoint in endpoints)
@@ -43,7 +46,7 @@ def ranks_on_this_host() -> int:
 
 
 def allowed_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The affinity mask, or a container's CPU quota if that is smaller."""
+    """Returns the size of the affinity mask, or a container's CPU quota if that is smaller."""
     return min([len(os.sched_getaffinity(0)), *_quotas(cgroups)])
 
 

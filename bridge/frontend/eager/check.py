@@ -1,4 +1,4 @@
-"""`FLAGS_bridge_check` for traces: the reference is a replay with Paddle's own kernels."""
+"""Implements `FLAGS_bridge_check` for traces, against a replay with Paddle's own kernels."""
 
 from __future__ import annotations
 
@@ -53,6 +53,8 @@ def _alone(
     results: Sequence[Array | None],
     numbers: Numbers,
 ) -> Case:
+    """Builds a case of one call, with the operands and results that it had in the replay."""
+
     def as_input(view: View | None, array: Array | None) -> Array | None:
         if view and array is None:  # only its shape matters
             shape = list(map(numbers.latest, range(view.start, view.start + view.rank)))

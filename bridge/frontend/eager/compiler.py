@@ -23,9 +23,9 @@ from .translate import Translated, translate
 
 MAX_STRUCTURES = 256
 MAX_VARIANTS = 8  # of one structure
-MAX_EXACT_VARIANTS = 2  # for the sake of an op that cannot be generalised
+MAX_EXACT_VARIANTS = 2  # fully specialised ones, for an op that cannot be generalised
 MAX_SAMPLES = 8
-# A step would change its result when it is compiled, if a pass made it more exact than Paddle's.
+# These passes are more exact than Paddle, so a step's result would change once it was compiled.
 CORRECTING_PASSES = {"hand_written_loss"}
 
 Sample = Sequence[int]
@@ -33,16 +33,18 @@ Sample = Sequence[int]
 
 @dataclass
 class _Structure:
-    """What has been compiled for the traces of one structure."""
+    """Holds the compiled variants for traces with the same calls, dataflow and live results."""
 
     samples: list[Sample] = field(default_factory=list)
     segments: dict[int, Segment] = field(default_factory=dict)
-    domains: list[object] = field(default_factory=list)  # of each of those
+    domains: list[object] = field(default_factory=list)  # the `_domain` of each segment
     varying: list[str] = field(default_factory=list)
     exact_variants: int = 0
 
 
 class TraceCompiler:
+    """A trace compiler answers the recorder's requests, and keeps each structure's variants."""
+
     def __init__(self, recorder: Any, entry: DygraphEntry) -> None:
         self._recorder, self._entry = recorder, entry
         self._structures: dict[int, _Structure] = {}
@@ -74,7 +76,10 @@ class TraceCompiler:
         return self._structures.setdefault(key, _Structure())
 
     def _answer(self, request: Any, structure: _Structure, settings: Settings) -> bool:
-        """Returns False if traces of this structure are to stay with Paddle."""
+        """Compiles a variant, or declines the calls that prevent one.
+
+        Returns False if traces of this structure are to stay with Paddle.
+        """
         if len(structure.segments) >= MAX_VARIANTS:
             return False
         compiler = Compiler("dygraph", replace(settings, deny=settings.deny | CORRECTING_PASSES))
@@ -115,7 +120,7 @@ class TraceCompiler:
         return True
 
     def _decline(self, trace: Trace, result: Translated, is_strict: bool) -> None:
-        """From now on such calls run at once, and the traces around them are compiled instead."""
+        """Makes the declined kinds of call run at once, so that the traces around them compile."""
         for position, reason in result.declined.items():
             self._recorder.decline(trace.calls[position].kind)
             self._entry.declined[trace.calls[position].name] = reason

@@ -67,14 +67,14 @@ def _install() -> None:
 
 
 def _finish() -> None:
-    """An error that nothing has read yet is still shown."""
+    """Runs the pending trace at exit, so that an error in an unread result is still shown."""
     recorder.configure(False, 0, False, False)
     recorder.flush("the process ends")
 
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Has this thread's kernels run as they come."""
+    """Suspends recording on this thread, so that its kernels run at once."""
     if not (module := recorder):
         yield
         return
@@ -86,7 +86,10 @@ def suspended() -> Iterator[None]:
 
 
 def _hidden_from_sot(callback: Function) -> Function:
-    """SOT would try to translate any Python that runs inside a function that it has been given."""
+    """Hides a callback from SOT, Paddle's bytecode translator.
+
+    SOT would try to translate any Python that runs inside a function that it has been given.
+    """
 
     @functools.wraps(callback)
     def hidden(*args: Any) -> Any:
@@ -100,7 +103,7 @@ def _hidden_from_sot(callback: Function) -> Function:
 
 
 class _Callbacks:
-    """What `csrc/eager/host.h` asks of Python."""
+    """Implements the callbacks that `csrc/eager/host.h` declares."""
 
     settings = flags.Settings()
 
@@ -134,7 +137,10 @@ class _Callbacks:
         self._traces.compare(comparison)
 
     def object_to(self, kernel: str) -> None:
-        """A metric or a log may use any op, so only a layer's own are held to strict mode."""
+        """Raises strict mode's error for an untranslated kernel, if a layer called it.
+
+        Code outside layers, such as a metric or a log, may use any op.
+        """
         frame: Any = inspect.currentframe()
         while frame and frame.f_code is not paddle.nn.Layer.__call__.__code__:
             frame = frame.f_back

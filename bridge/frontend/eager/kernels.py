@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeAlias
 from paddle_bridge.ops import registry
 from paddle_bridge.ops.registry import Translator
 
-# Returns an op's kernel, and the names of that kernel's parameters and results.
+# This maps an op to its kernel, and the names of that kernel's parameters and results.
 SchemaOf: TypeAlias = Callable[[str], tuple[str, list[str], list[str]] | None]
 
 
 class Kind(enum.IntEnum):
-    """As in `csrc/eager/kernel.h`, like `Varies`."""
+    """A kind says how the recorder treats a kernel. It mirrors `csrc/eager/kernel.h`."""
 
     OPAQUE = 0
     VIEW = 1
@@ -23,6 +23,11 @@ class Kind(enum.IntEnum):
 
 
 class Varies(enum.IntEnum):
+    """Says how an attribute may differ between calls that share code, as in `kernel.h`.
+
+    It mirrors the same header.
+    """
+
     NEVER = 0
     AS_SIZE = 1
     AS_NUMBER = 2
@@ -34,7 +39,7 @@ class Kernel(NamedTuple):
     translator: Translator | None = None
     operands: Sequence[str] = ()
     results: Sequence[str] = ()
-    is_list: Sequence[bool] = ()  # for each of those two
+    is_list: Sequence[bool] = ()  # for each operand, then each result
     attributes: Sequence[str] = ()
     varies: Sequence[Varies] = ()
     applies_weight: bool = False
@@ -43,7 +48,7 @@ class Kernel(NamedTuple):
     is_gradient: bool = False
 
 
-# The parameters and results of the kernels that no op is named after.
+# No op is named after these kernels, so their parameters and results are listed here.
 _WITHOUT_OP = {
     "assign": ("x", "out"),
     "assign_to_view": ("x", "out"),
@@ -78,6 +83,7 @@ def classify(
     attribute_count: int,
     is_list: Sequence[bool],
 ) -> Kernel:
+    """Tells the recorder how to treat a kernel. A recordable one is added to `RECORDABLE`."""
     if name in _WITHOUT_BYTES or (is_strided and name not in _STRIDED_THAT_COMPUTE):
         return Kernel(Kind.VIEW)
     if name in _BETTER_AT_ONCE or name not in _schemas(schema_of):

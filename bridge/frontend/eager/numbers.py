@@ -1,5 +1,6 @@
 """Generalises a trace: the numbers in which its sightings differ become parameters.
 
+A trace's numbers are its sizes, offsets and scalars, and a sighting is one recording of it.
 Numbers that were equal in every sighting share one parameter, and a size that has always followed
 from others is expressed by them. The recorder and the executor check both on every run.
 """
@@ -18,7 +19,10 @@ Column = tuple[int, ...]  # one number, in each sighting
 
 
 class Pattern(NamedTuple):
-    """Which traces a graph is for, and where its parameters are. See `csrc/eager/cache.h`."""
+    """A pattern says which traces a graph accepts, and where its parameters are.
+
+    It mirrors `Variant::Pattern` in `csrc/eager/cache.h`.
+    """
 
     sources: list[int]
     sizes: list[int]
@@ -27,6 +31,8 @@ class Pattern(NamedTuple):
 
 
 class Numbers:
+    """Turns the numbers of a trace's sightings into constants, symbolic sizes and scalar inputs."""
+
     def __init__(self, samples: Sequence[Sequence[int]]) -> None:
         self._columns: list[Column] = list(zip(*samples, strict=True))
         self._sources = [-1 if min(c) == max(c) else i for i, c in enumerate(self._columns)]
@@ -43,11 +49,11 @@ class Numbers:
         return self._columns[position][-1]
 
     def is_known(self, position: int) -> bool:
-        """Whether `size` needs no new symbol or guess for it."""
+        """Says whether the number is constant, or already has a symbolic size."""
         return self._sources[position] < 0 or self._columns[position] in self._sizes
 
     def size(self, position: int, guesses: Iterable[Dim] = ()) -> Dim:
-        """Returns the first guess that has always been right, or else a symbol."""
+        """Returns a number as a size: a constant, a guess that always held, or else a symbol."""
         column = self._columns[position]
         if self._sources[position] < 0:
             return column[0]
@@ -89,7 +95,10 @@ class Numbers:
         )
 
     def _new_symbol(self, column: Column) -> Dim:
-        """A symbol is never negative, and a size has one sign in all traces of a structure."""
+        """Returns a fresh symbol for the column, negated if the column is negative.
+
+        A symbol is never negative, and a size has one sign in all traces of a structure.
+        """
         symbol = Symbol(f"s{len(self._symbols)}")
         self._symbols[symbol] = tuple(map(abs, column))
         return symbol.dim if column[0] >= 0 else -symbol.dim

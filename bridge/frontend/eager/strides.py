@@ -13,7 +13,7 @@ from .trace import View
 
 
 class Layout(NamedTuple):
-    """Where a view's elements are among those of its base, which are in row-major order."""
+    """A layout locates a view's elements among those of its base, which are in row-major order."""
 
     shape: Shape
     strides: Shape
@@ -57,6 +57,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(view: View, base: Shape, numbers: Numbers) -> Layout:
+    """Returns a view's layout, in terms of its base's sizes where the sightings allow."""
     shape = _shape_of(view, base, numbers)
     offset, first_stride = numbers.size(view.start + view.rank), view.start + view.rank + 1
     order = [axis for axis in range(view.rank) if shape[axis] != 1]

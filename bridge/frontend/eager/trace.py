@@ -1,4 +1,8 @@
-"""A recorded trace as plain data. Its numbers are apart, and each item says where its own start."""
+"""Describes a recorded trace as plain data.
+
+Its numbers (sizes, offsets and scalars) are in a separate list, and each item's `start` is the
+index of its first.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,13 @@ from paddle_bridge.ir import DType
 
 from .kernels import RECORDABLE, Kernel
 
-SHAPE_ONLY = -1  # in place of a buffer
+SHAPE_ONLY = -1  # the `buffer` of a view that has a shape but no data
 
 Item = TypeVar("Item")
 
 
 class Buffer(NamedTuple):
-    """A tensor's memory. Its numbers are its shape."""
+    """A buffer is a tensor's memory. Its numbers are its shape."""
 
     dtype: DType
     rank: int
@@ -28,7 +32,7 @@ class Buffer(NamedTuple):
 
 
 class View(NamedTuple):
-    """An operand or a result. Its numbers are its shape, its offset, and any strides."""
+    """A view is an operand or a result. Its numbers are its shape, its offset, and any strides."""
 
     buffer: int
     dtype: str
@@ -46,7 +50,7 @@ class Call(NamedTuple):
     name: str
     kind: int  # the recorder's name for all calls like this one
     views: Sequence[View | None]  # the operands, then the results
-    counts: Sequence[int]  # how many of those each parameter has
+    counts: Sequence[int]  # how many views each parameter has
     extras: Sequence[View]  # operands that the recorder has made, such as a random mask
     attributes: Sequence[Attribute]
 

@@ -34,6 +34,7 @@ class Translated(NamedTuple):
 def translate(
     recorded: Trace, samples: Sequence[Sequence[int]], settings: flags.Settings, library: Library
 ) -> Translated:
+    """Builds one graph that serves all `samples`, each of which is the numbers of one sighting."""
     numbers = Numbers(samples)
     declined: dict[int, str] = {}
     varying: list[str] = []
@@ -71,7 +72,7 @@ def translate(
 def _try(
     call: Call, record: OpRecord, memory: _Memory, numbers: Numbers, strict: bool
 ) -> str | None:
-    """Returns why the call cannot be translated, if so."""
+    """Translates a call into `memory`. Returns the reason if it cannot, and otherwise None."""
     operands, results = call.views[: call.operand_count], call.views[call.operand_count :]
     try:
         with originating_from((record.origin,)):
@@ -128,7 +129,7 @@ def apply(
         drawn += [mask.astype(DType.bool) for mask in extras if mask]
     for name in [name for name in kernel.translator.parameters if name not in inputs]:
         if kernel.translator.is_operand(name) and (gradient := shapes.get(f"{name}_grad")):
-            # The kernel has no such operand, and goes by the shape of its gradient.
+            # The kernel lacks this operand, and takes its shape from the gradient.
             inputs[name] = (
                 list(map(stand_in, gradient)) if isinstance(gradient, list) else stand_in(gradient)
             )
@@ -163,7 +164,7 @@ def _generalised(attribute: Attribute, varies: Varies, numbers: Numbers) -> Any:
 
 
 def _as_value(attribute: Any) -> Value:
-    """A program has a tensor where an eager kernel has a number."""
+    """Converts an attribute to a tensor, for a translator that takes it as an operand."""
     if isinstance(attribute, tuple):
         elements = [_as_value(element).reshape([1]) for element in attribute]
         return ir.concat(elements, 0) if elements else ir.from_dims(())
@@ -173,7 +174,7 @@ def _as_value(attribute: Any) -> Value:
 
 
 class _Memory:
-    """The current value of each buffer."""
+    """Tracks the current value of each buffer while a trace is translated."""
 
     def __init__(self, buffers: Sequence[Buffer], numbers: Numbers) -> None:
         self._buffers, self._numbers = buffers, numbers
@@ -202,7 +203,7 @@ class _Memory:
         self._values[view.buffer] = value
 
     def pretend(self, results: Sequence[View | None]) -> None:
-        """Lets the translation go on past a declined call, so that it finds all the others too."""
+        """Gives a declined call placeholder results, so that later declined calls are found too."""
         for view in results:
             if view and view.buffer != SHAPE_ONLY and not self._buffers[view.buffer].is_input:
                 shape = self._numbers.shape(view.start, view.rank)

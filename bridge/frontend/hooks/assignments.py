@@ -1,4 +1,4 @@
-"""The hooks on building a static backward pass, which mend the gradient of `x[i] = value`.
+"""Hooks the building of a static backward pass, to correct the gradient of `x[i] = value`.
 
 Paddle lets the gradient through to the elements that were overwritten. The program keeps no trace
 of which they were, so this cannot wait until it is run.

@@ -1,4 +1,4 @@
-"""The hooks around the recorder: where traces end, and where memory leaves the barrier."""
+"""Hooks the places where dygraph traces end, and where memory escapes the recorder's barrier."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,10 @@ def install() -> None:
 
 
 def _reading(stock: Method) -> Method:
-    """The barrier would flush too, but it can neither compile nor raise."""
+    """Wraps a method that reads a tensor's data, so that its pending trace runs first.
+
+    The memory barrier would flush it too, but can neither compile nor raise.
+    """
 
     def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if not host.recorder:
@@ -34,6 +37,8 @@ def _reading(stock: Method) -> Method:
 
 
 def _lending(stock: Method) -> Method:
+    """Wraps a method that shares a tensor's memory, which counts as exposed while it is shared."""
+
     def lend(dense: Any, *args: Any, **kwargs: Any) -> Any:
         if not host.recorder:
             return stock(dense, *args, **kwargs)
@@ -44,7 +49,10 @@ def _lending(stock: Method) -> Method:
 
 
 def _exposing(dense_of: Callable[[Any], Any]) -> Callable[[Method], Method]:
-    """An address may be taken before the recorder is switched on, and used afterwards."""
+    """Wraps a method that gives out a raw address, which exposes the memory for good.
+
+    This applies even while the recorder is off, as the address may be used after it is switched on.
+    """
 
     def wrapper(stock: Method) -> Method:
         def expose(tensor: Any) -> Any:
@@ -58,7 +66,10 @@ def _exposing(dense_of: Callable[[Any], Any]) -> Callable[[Method], Method]:
 
 
 def _ending_trace(stock: Method) -> Method:
-    """A step ends where the next begins, so its trace recurs whatever the script reads."""
+    """Wraps an optimizer's step so that it ends the trace.
+
+    Each training step then starts a new trace, which recurs whatever the script reads.
+    """
 
     def step(*args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)

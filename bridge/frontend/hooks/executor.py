@@ -1,4 +1,4 @@
-"""The hook on `paddle.static.Executor`, for programs in PIR."""
+"""Hooks `paddle.static.Executor` for programs in PIR."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def install() -> None:
 
 
 def _digest(program: Any) -> str:
-    """Hashes the program's text. Paddle prints it on every run, a sixth of a small model's step."""
+    """Returns a hash of the program's text, cached until the program changes.
+
+    Paddle prints the program on every run, which takes a sixth of a small model's step.
+    """
     from paddle_bridge.frontend.interop.engine_op import snapshot
 
     state, known = snapshot(program), _digests.get(program)

@@ -1,4 +1,4 @@
-"""The hooks on the cache of `paddle.static.Executor`, which its hooks for both IRs share.
+"""Hooks the cache of `paddle.static.Executor`, in the same way for both IRs.
 
 Paddle runs a private clone of the user's program, and caches it. The bridge rewrites that clone.
 """
@@ -28,7 +28,7 @@ _WHILE_OFFLOADED = PLAIN_LAYOUTS | IN_ORDER
 
 
 class _Build(NamedTuple):
-    """Paddle is building an executor for a program that is to be offloaded."""
+    """Holds the state of an offload while Paddle builds the program's executor."""
 
     settings: flags.Settings
     segments: list[Segment]
@@ -38,7 +38,7 @@ _build: ContextVar[_Build | None] = ContextVar("build", default=None)
 
 
 class _OffloadedExecutor:
-    """This stands in for Paddle's own executor, and keeps the segments alive beside it."""
+    """Wraps Paddle's own executor, and keeps the segments alive beside it."""
 
     def __init__(self, executor: Any, segments: list[Segment]) -> None:
         self.executor, self.segments = executor, segments

@@ -1,4 +1,4 @@
-"""The hook on a parameter's `clear_gradient` frees the gradient's memory, where it can."""
+"""Hooks a parameter's `clear_gradient`, to free the gradient's memory where it can."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""The hook on `paddle.static.Executor` for programs in the old IR."""
+"""Hooks `paddle.static.Executor` for programs in the old IR."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The hooks on `paddle.set_flags` and `paddle.get_flags` teach them the bridge's own flags."""
+"""Hooks `paddle.set_flags` and `paddle.get_flags`, so that they accept the bridge's own flags."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""The hooks on `paddle.inference`."""
+"""Hooks `paddle.inference`, so that new Predictors run compiled models."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ _stock_create, _StockPool = inference.create_predictor, inference.PredictorPool
 
 # A model's compiled code lives for as long as one of its Predictors does.
 _models: weakref.WeakKeyDictionary[Any, ServedModel] = weakref.WeakKeyDictionary()
-# A config that nobody has told a thread count answers 1 as well.
+# A config reports 1 thread by default too, so explicit counts are tracked here.
 _given_threads: weakref.WeakSet[Any] = weakref.WeakSet()
-# Nor does it tell whether it was asked for bfloat16, or for that in only some ops.
+# A config does not report whether it asks for bfloat16, or limits that to some ops.
 _asked_for_bfloat16: weakref.WeakSet[Any] = weakref.WeakSet()
 _limited_bfloat16: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -72,7 +72,7 @@ def create_predictor(config: Any) -> Any:
 
 
 class PredictorPool(abc.ABC):
-    """Paddle's pool makes its Predictors in C++, out of the hooks' reach."""
+    """Replaces Paddle's pool, which makes its Predictors in C++, out of the hooks' reach."""
 
     _predictors: list[Any]
 
@@ -90,7 +90,7 @@ class PredictorPool(abc.ABC):
 
 
 def _served_predictor(config: Any) -> Any:
-    """None if Paddle is to make the Predictor."""
+    """Returns a Predictor for the compiled model, or None if Paddle is to make its own."""
     settings = flags.current()
     if not settings.enabled or not isinstance(config, inference.Config):
         return None
@@ -109,7 +109,7 @@ def _served_predictor(config: Any) -> Any:
             return model and _predictor_of(model)
         except BadModel as error:
             damage = error  # the user's fault, and not ours
-        except (Declined, NotImplementedError) as error:  # or Paddle cannot convert it
+        except (Declined, NotImplementedError) as error:  # the latter: Paddle cannot convert it
             reason = f"the model is handed back: {error}"
             if settings.strict:
                 raise BridgeError(reason) from error
@@ -126,6 +126,7 @@ def _predictor_of(model: ServedModel) -> Any:
 
 
 def _wish_for_paddle(config: Any) -> str | None:
+    """Returns a feature that the config asks for and only Paddle has, if there is one."""
     wishes = {
         "another device": config.use_gpu() or config.use_xpu(),
         "another engine": config.onnxruntime_enabled() or config.openvino_engine_enabled(),

@@ -1,4 +1,4 @@
-"""The hook on `paddle.jit.to_static`, in both its modes, and on `paddle.jit.load`.
+"""Hooks `paddle.jit.to_static`, in both its modes, and `paddle.jit.load`.
 
 Paddle's own programs are never changed, so `paddle.jit.save` writes what it always did.
 """
@@ -28,6 +28,7 @@ def install() -> None:
 
 
 def run_impl(layer: Any, inputs: list[Any], parameters: list[Any], attributes: Any) -> Any:
+    """Replaces `PartialProgramLayer.run_impl`, with a cached runner for each mode and settings."""
     settings, stock = flags.current(), program_layer.run_impl
     if not settings.enabled:
         return stock(layer, inputs, parameters, attributes)

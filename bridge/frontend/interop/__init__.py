@@ -1,1 +1,1 @@
-"""These are the frontend's means of reaching into Paddle, which every entry point shares."""
+"""Gives all entry points their shared access to Paddle's private names, state and custom ops."""

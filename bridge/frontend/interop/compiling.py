@@ -1,4 +1,4 @@
-"""The context in which every entry point reads, compiles and rewrites a program."""
+"""Provides the context in which every entry point reads, compiles and rewrites a program."""
 
 import contextlib
 import gc
@@ -14,7 +14,10 @@ _NEVER = 2**31 - 1
 
 @contextlib.contextmanager
 def compiling(what: str, settings: Settings) -> Iterator[None]:
-    """Contains the block's faults. The code after it then runs, and leaves `what` to Paddle."""
+    """Runs the block under the build lock, and reports its failure as a fault.
+
+    Unless that raises, the code after the block then runs, and must leave `what` to Paddle.
+    """
     problem = f"{what} could not be compiled"
     with (
         containing_faults(problem, "Paddle runs it", strict=settings.strict),
@@ -27,7 +30,7 @@ def compiling(what: str, settings: Settings) -> Iterator[None]:
 @contextlib.contextmanager
 def _without_full_collections() -> Iterator[None]:
     # Compiling makes many small objects, and each full collection walks all of Paddle's too.
-    # The young are still collected, or every dead graph would stay in memory until the end.
+    # Young generations are still collected, or dead graphs would stay in memory until the end.
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:

@@ -34,7 +34,7 @@ def _extension() -> ModuleType:
 
 
 def snapshot(program: Any) -> bytes:
-    """Changes whenever the program does."""
+    """Returns a fingerprint that changes whenever the program does."""
     state: bytes = _extension().snapshot(program)
     return state
 
@@ -71,6 +71,7 @@ def _register(define: Callable[..., None], name: str, *details: object) -> str:
 
 @functools.cache
 def op_type(outputs: int, has_state: bool) -> str:
+    """Returns the name of the engine op with this signature, registering it on first use."""
     name = f"{_ENGINE_OP}_{outputs}{'_stateful' if has_state else ''}"
     return _register(_extension().define_engine_op, name, outputs, has_state)
 
@@ -81,6 +82,7 @@ def _autograd_op_type(outputs: int) -> str:
 
 
 def attributes(segment: Segment, outputs: Sequence[InputSpec]) -> Attributes:
+    """Returns an engine op's attributes. Each shape is flattened as its rank, then its sizes."""
     shapes = [[-1 if size is None else size for size in spec.shape] for spec in outputs]
     return Attributes(
         segment=handle(segment),
@@ -90,7 +92,10 @@ def attributes(segment: Segment, outputs: Sequence[InputSpec]) -> Attributes:
 
 
 def run(segment: Segment, inputs: list[Tensor], state: Sequence[Tensor] = ()) -> list[Tensor]:
-    """In dygraph mode. Raises ValueError, and overwrites no state, if the tensors are at fault."""
+    """Runs a segment on dygraph tensors.
+
+    If they are at fault, this raises ValueError and overwrites no state.
+    """
     outputs: list[Tensor] = _caller(segment).run([*inputs, *state], len(inputs))
     return outputs
 
@@ -98,7 +103,10 @@ def run(segment: Segment, inputs: list[Tensor], state: Sequence[Tensor] = ()) ->
 def on_tape(
     sources: list[Tensor], results: list[Tensor], backward: Callable[[Gradients], Gradients]
 ) -> list[Tensor]:
-    """The results as functions of the sources. `backward` maps their gradients to the sources'."""
+    """Returns the results, recorded on the autograd tape as functions of the sources.
+
+    `backward` maps their cotangents to the sources' gradients.
+    """
     name, held = _autograd_op_type(len(results)), _extension().holding(backward)
     outputs: list[Tensor] = c_ops.run_custom_op(name, sources, results, held)
     return outputs

@@ -15,10 +15,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Members:
-    """This stands for one of Paddle's modules or classes, and has only the listed members.
+    """Stands for one of Paddle's modules or classes, and exposes only the listed members.
 
-    They go by their names without the outer underscores, or by the keyword that they are given.
-    A class's methods are unbound, so `op._set_attr(...)` is `op_desc.set_attr(op, ...)`.
+    They go by their names without the outer underscores, or by the keyword that they are given. A
+    class's methods are unbound, so `op._set_attr(...)` is `op_desc.set_attr(op, ...)`.
     """
 
     def __init__(self, owner: str, names: str, **renamed: str) -> None:
@@ -58,7 +58,7 @@ class Members:
 
 
 class Fields(Members):
-    """These are attributes that a class's `__init__` sets. Each is a function of the instance."""
+    """Exposes the attributes that a class's `__init__` sets, as getters that take an instance."""
 
     def _look_up(self, name: str) -> Any:
         return operator.attrgetter(name)

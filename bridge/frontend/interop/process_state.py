@@ -16,7 +16,7 @@ BUILDING = threading.RLock()
 PLAIN_LAYOUTS = {"FLAGS_use_onednn": False}
 # Running ops on the calling thread keeps one team of OpenMP threads, where each of the
 # interpreter's workers would start its own. Running them in the program's order keeps the engine's
-# draws in their place among Paddle's.
+# random draws in their place among Paddle's.
 IN_ORDER = {
     "FLAGS_enable_pir_in_executor_trace_run": True,
     "FLAGS_new_executor_sequential_run": True,
@@ -39,7 +39,10 @@ def hold_flags(values: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def holding_flags(values: Mapping[str, Any]) -> Iterator[None]:
-    """Blocks may overlap in any order. The last to end restores the user's value."""
+    """Sets Paddle's flags for a `with` block.
+
+    Blocks may overlap in any order, and the last to end restores the user's value.
+    """
     hold_flags(values)
     try:
         yield
@@ -51,7 +54,7 @@ def holding_flags(values: Mapping[str, Any]) -> Iterator[None]:
                     flag_table.global_flags()[name] = _users_values.pop(name)
 
 
-# A child must not inherit a lock from a thread that it lacks. Hooks run in reverse before a fork.
+# A forked child must not inherit a lock that another thread holds. `before` hooks run in reverse.
 for _lock in (_flags_lock, BUILDING):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release

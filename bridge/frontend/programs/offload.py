@@ -18,7 +18,7 @@ from paddle_bridge.runtime.compiler import Compiler
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Source
 
-# A veto sees a block's declined ops, and may give a reason to leave all the rest as well.
+# A veto sees a block's declined ops, and may return a reason to leave the whole program to Paddle.
 Veto: TypeAlias = Callable[[Mapping[OpRecord, str]], str | None]
 
 

@@ -1,4 +1,4 @@
-"""Paddle's own ops for a segment, as a program of their own. They run the calls that it cannot."""
+"""A subprogram is a copy of a segment's original ops, with which Paddle runs declined calls."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from paddle_bridge.ir.evaluate import Array
 
 
 class Subprogram(abc.ABC):
-    """Takes a segment's inputs and then its state, and gives its outputs and then its new state."""
+    """A subprogram takes a segment's inputs, then state, and gives outputs, then new state."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         self._inputs, self._outputs = inputs, outputs
 
     @abc.abstractmethod
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Works on copies of the arrays, and ignores any that follow the state."""
+        """Runs the ops on copies of the arrays, and ignores any arrays that follow the state."""
 
     def fallback(self, arrays: Sequence[Array]) -> list[Array]:
         """Stands in for the engine. Like it, this writes no state unless every op succeeds."""
         results = self.run(arrays)
         updates = list(zip(arrays[self._inputs :], results[self._outputs :], strict=False))
         if any((old.dtype, old.shape) != (new.dtype, new.shape) for old, new in updates):
-            return results  # the engine op puts the extra ones in place of its state
+            return results  # the engine op replaces its state tensors with the extra results
         for old, new in updates:
             old[...] = new
         return results[: self._outputs]
@@ -40,5 +40,8 @@ def store(scope: Any, arrays: Mapping[str, Array]) -> None:
 
 
 def loaded(tensor: Any) -> Array:
-    """Paddle leaves some results unallocated, such as batch norm's reserve space."""
+    """Copies a tensor to an array.
+
+    The array is empty if Paddle left the tensor unallocated, as it may batch norm's reserve space.
+    """
     return np.array(tensor) if dense_tensor.is_initialized(tensor) else np.zeros(0, np.float32)

@@ -1,4 +1,7 @@
-"""A served model's program, whose parameters are constants: only its Predictor can reach them."""
+"""Reads a served model's program, with its parameters as constants.
+
+That is safe because only its Predictor can reach them.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +48,7 @@ class ModelBlock(PirBlock):
         return ModelBlock(self._program, {}, body, self)
 
     def overwritten(self) -> set[Variable]:
+        """Returns the storages that this block's ops write, apart from its feeds and parameters."""
         return {v.storage for r in self.records if r.role is not Role.SOURCE for v in r.writes}
 
     def _freeze(self, weights: Mapping[str, Weight]) -> None:
@@ -62,7 +66,7 @@ class ModelBlock(PirBlock):
                     self.weights[variable] = weight
 
     def _inherit_weights(self, outer: ModelBlock) -> None:
-        """Each gets a record that stands for no op of this block."""
+        """Makes the captured weights constants here too, with records that stand for no op."""
         for outside, variable in self.captured.items():
             if (weight := outer.weights.get(outside)) is not None:
                 self.weights[variable] = weight
@@ -70,7 +74,11 @@ class ModelBlock(PirBlock):
                 self._ops[OpRecord(_PARAMETER, -1, Role.CONSTANT, {}, outputs, attrs)] = []
 
     def _spare_what_bodies_only_read(self, record: OpRecord) -> None:
-        """What a loop starts from or a body hands on may be overwritten under another name."""
+        """Removes the parameters that a control-flow op only reads from its assumed writes.
+
+        A loop's start values and a body's yielded values stay, as they may be overwritten under
+        another name.
+        """
         if not record.bodies:
             return
         op = self._ops[record][0]
@@ -87,7 +95,10 @@ class ModelBlock(PirBlock):
         record.outputs = {name: slot for name, slot in record.outputs.items() if slot not in spared}
 
     def _drop_unread_results(self, record: OpRecord) -> None:
-        """Those after the first are for gradients, and older releases declared other shapes."""
+        """Drops an op's unread results, except the first.
+
+        They exist for gradients, and older releases declared other shapes for them.
+        """
 
         def matters(slot: Slot) -> bool:
             if not isinstance(slot, Variable) or not self._values[slot].use_empty():
@@ -105,13 +116,16 @@ class ModelBlock(PirBlock):
             if "weight" in record.attrs:
                 record.role = Role.SOURCE  # until `drop_unread_parameters`
         super().rewrite([x for x in order if isinstance(x, Cluster) or self._ops[x]], segments)
-        # Paddle's Predictor takes other sizes than a model was saved with. So must later variants.
+        # Paddle's Predictor accepts sizes other than the saved ones, so later variants must too.
         for variable in (v for c in segments for record in c.ops for v in record.writes):
             if isinstance(spec := variable.spec, InputSpec):
                 variable.spec = spec._replace(shape=(None,) * len(spec.shape))
 
     def drop_unread_parameters(self) -> set[str]:
-        """Returns those that remain. Paddle refuses a model without any, so the smallest stays."""
+        """Removes unread parameters, and returns the names of the rest.
+
+        Paddle refuses a model without any, so the smallest unread one stays.
+        """
         parameters = [op for op in self._block.ops if op.name() == _PARAMETER]
         unread = [op for op in parameters if op.result(0).use_empty()]
         for op in sorted(unread, key=lambda op: math.prod(op.result(0).shape))[1:]:
@@ -120,12 +134,15 @@ class ModelBlock(PirBlock):
 
 
 def _is_plain(attribute: object) -> bool:
-    """Records go into the disk cache, which cannot hold Paddle's objects, such as a place."""
+    """Says whether the disk cache can hold an attribute. It cannot hold Paddle's own objects."""
     return not type(attribute).__module__.startswith("paddle.")
 
 
 def _only_reads_statistics(record: OpRecord) -> bool:
-    """Batch norm declares that it overwrites them even then."""
+    """Says whether this is a batch norm that leaves its running statistics unchanged.
+
+    The op declares that it overwrites them even then.
+    """
     attrs = record.attrs
     return record.name in ("batch_norm", "batch_norm_") and bool(
         attrs["use_global_stats"] or (attrs["is_test"] and not attrs["trainable_statistics"])

@@ -37,7 +37,10 @@ _NUMPY_TYPES = {
 
 
 class BadModel(RuntimeError, ValueError):
-    """A file is missing or damaged, or belongs to another model. Paddle raises either class."""
+    """Signals that a file is missing or damaged, or belongs to another model.
+
+    It has two bases because Paddle raises either.
+    """
 
 
 class Parameter(NamedTuple):
@@ -57,7 +60,7 @@ class SavedModel:
 
     @cached_property
     def program(self) -> Any:
-        """In PIR, with the feeds in the order of the Predictor's input names."""
+        """Returns the program in PIR, with its feeds ordered as the Predictor's input names."""
         if not self.is_json:
             pir.register_paddle_dialect()
             program = pir.translate_to_pir(self._description)
@@ -105,7 +108,7 @@ class SavedModel:
         return {variable.name(): variable.shape() for variable in saved}
 
     def _read_parameters(self) -> dict[str, Parameter]:
-        """One file holds them all in the order of their names, or a folder has a file for each."""
+        """Reads the parameters from one file, in name order, or from a folder with a file each."""
         declared = self._declared_shapes()
         names = sorted(declared)
         parameters = {}
@@ -167,9 +170,10 @@ def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter
 
 
 def _first_misfit(parameters: Mapping[str, Parameter], shapes: Mapping[str, list[int]]) -> str:
-    """Explains a file that ends early or late. A shape alone proves nothing.
+    """Describes the first parameter of a wrong size, to explain a file that ends early or late.
 
-    Paddle goes by the stored shapes, and its own quantiser writes others than it declares.
+    A wrong shape alone is no error: Paddle uses the stored shapes, and its own quantiser stores
+    shapes that differ from the declared ones.
     """
     for name, parameter in parameters.items():
         shape, declared = list(parameter.array.shape), shapes[name]

@@ -55,7 +55,7 @@ class _EngineOp(NamedTuple):
 
 
 class _Rewritten(NamedTuple):
-    """All that compiling a model produces, but for the elements of its weights."""
+    """Holds everything that compiling a model produces, except the weights' data."""
 
     program: bytes
     parameters: Sequence[str]  # those that Paddle still reads
@@ -65,7 +65,7 @@ class _Rewritten(NamedTuple):
 
 
 class ServedModel:
-    """What a Predictor and its clones share."""
+    """A served model holds the program and segments that a Predictor and its clones share."""
 
     def __init__(
         self,
@@ -101,7 +101,11 @@ class ServedModel:
 
 
 def serve(config: Any, compiler: Compiler) -> ServedModel | None:
-    """None if Paddle is to have the model. The report then says why. Raises BadModel."""
+    """Compiles the config's model, or loads it from the cache.
+
+    Returns None if Paddle is to run the model, and the report then says why. Raises BadModel or
+    Declined.
+    """
     model, threads = SavedModel(config), compiler.threads
     if not model.parameters:
         raise Declined("it has no parameters")
@@ -166,6 +170,7 @@ def _restore(rewritten: _Rewritten, compiler: Compiler) -> tuple[_Rewritten, lis
 
 
 def _reason_to_hand_back(declined: Mapping[OpRecord, str]) -> str | None:
+    """Returns why these fallbacks make the whole model better left to Paddle, if they do."""
     for reason, pattern in _REASONS_TO_HAND_BACK.items():
         for record, why in declined.items():
             inner = () if record.bodies else record.nested  # a body is asked about in its turn

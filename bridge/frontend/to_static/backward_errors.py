@@ -8,13 +8,13 @@ _errors: ContextVar[list[BaseException] | None] = ContextVar("errors", default=N
 
 
 def keep(error: BaseException) -> None:
-    """Has the running backward pass raise this instead of Paddle's version of it."""
+    """Makes the running backward pass raise `error` instead of Paddle's version of it."""
     if (errors := _errors.get()) is not None:
         errors.append(error)
 
 
 def raising_the_original(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function of Paddle's that runs a backward pass."""
+    """Wraps one of Paddle's backward functions, so that it raises the error given to `keep`."""
 
     def run(*args: Any) -> Any:
         errors: list[BaseException] = []

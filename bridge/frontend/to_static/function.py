@@ -1,4 +1,4 @@
-"""A function of dygraph tensors that takes one call of the engine, and its gradients another."""
+"""Runs a function of dygraph tensors in one call of the engine, and its gradients in another."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .joint import Differentiated, Joint
 
 
 class _Splits:
-    """Sizes that break a plan's guards get a forward graph, and a backward one, of their own.
+    """Holds the joint graph's forward and backward partitions, one pair for each variant.
 
     The last output of a forward graph is its position in `splits`, which selects the backward one.
     """
@@ -48,7 +48,10 @@ class _Splits:
         return replace(split.forward, outputs=(*split.forward.outputs, position))
 
     def backward(self, position: int) -> Segment:
-        """Returns a backward segment. Later ones compile when called, which survives a fault."""
+        """Returns a split's backward segment.
+
+        All but the first compile when they are called, where a fault falls back to NumPy.
+        """
         if position not in self._backward:
             graph = self.splits[position].backward
             source = Source.of(graph, reads_private=True)
@@ -59,6 +62,8 @@ class _Splits:
 
 
 class Function:
+    """A function is a compiled joint graph, whose calls go on Paddle's autograd tape."""
+
     def __init__(self, source: Differentiated, compiler: Compiler) -> None:
         """Compiles the function. Raises Declined unless the engine can run all of it."""
         self._joint = joint = Joint(source, compiler.settings)

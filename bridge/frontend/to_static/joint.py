@@ -20,14 +20,16 @@ from paddle_bridge.runtime.source import InputSpec
 
 @dataclass(frozen=True)
 class Differentiated:
-    """All but the program are Paddle's values. None stands for a gradient that does not exist."""
+    """Describes a program that computes a function and its gradients.
+
+    All fields but `program` and `parameters` hold Paddle's values. None stands for a gradient that
+    does not exist.
+    """
 
     program: Any
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    cotangents: Sequence[
-        Any | None
-    ]  # for each output, the `full_like` that stands for its gradient
+    cotangents: Sequence[Any | None]  # for each output, a `full_like` as a placeholder
     gradients: Sequence[Any | None]  # for each input
     parameters: range  # the inputs that are weights and buffers
 
@@ -37,7 +39,7 @@ def _cotangent(x: Value, value: Value) -> Value:
 
 
 class Joint:
-    """The whole program as one cluster. Raises Declined if it cannot be one."""
+    """Reads forward and backward as one cluster, or raises Declined if they cannot be one."""
 
     def __init__(self, source: Differentiated, settings: flags.Settings) -> None:
         block = PirReader(source.program)
@@ -91,7 +93,10 @@ class Joint:
         ]
 
     def graph(self, specs: Sequence[InputSpec]) -> Graph:
-        """From inputs, state, masks and cotangents to results and gradients. Raises Declined."""
+        """Builds the joint graph, or raises Declined.
+
+        It maps inputs, state, masks and cotangents to results and gradients.
+        """
         graph = build_graph(self.cluster, self._constants, specs)
         first_cotangent = len(graph.outputs) - len(self.with_cotangent)
         return replace(
@@ -103,13 +108,15 @@ class Joint:
 
 
 def reads_private_result(record: OpRecord) -> bool:
-    """Whether it is the gradient of an op that saves something in a form of its own."""
+    """Says whether the op is the gradient of one that saves a private result."""
     forward = TRANSLATORS.get(record.name.removesuffix("_grad"))
     return bool(forward and forward.private)
 
 
 def _read_afresh(weights: Sequence[Variable], ops: Sequence[OpRecord]) -> dict[Variable, Variable]:
-    """Gives the ops twins of the weights, so that they reuse nothing computed from the old values.
+    """Makes the ops read separate inputs (twins) for the weights, and returns those by weight.
+
+    The ops then reuse nothing that was computed from the old values.
 
     A step of the optimizer may come between a forward pass and its backward pass.
     """

@@ -37,7 +37,7 @@ from .joint import Differentiated, reads_private_result
 
 ENTRY_POINT = "to_static"
 
-# Takes Paddle's `PartialProgramLayer`, inputs, parameters and attributes, like its `run_impl`.
+# A runner has the signature of Paddle's `PartialProgramLayer.run_impl`.
 Runner: TypeAlias = Callable[[Any, list[Tensor], list[Tensor], Any], list[Tensor]]
 
 
@@ -60,7 +60,7 @@ def _report_once(reason: str) -> None:
 
 
 class _Whole:
-    """This runner calls the engine directly, and does without Paddle's interpreter."""
+    """Runs the whole program in the engine, without Paddle's interpreter."""
 
     def __init__(self, runnable: Any, stock: Runner, settings: Settings) -> None:
         inputs, outputs = runnable.x_values + runnable.param_values, runnable.out_values
@@ -86,7 +86,7 @@ class _Whole:
         except Declined as declined:
             with deferring_to_paddle(declined.reason, self._is_strict):
                 return self._stock(layer, inputs, parameters, attributes)
-        if not layer.training and paddle.is_grad_enabled():  # Paddle's are leaves of the tape
+        if not layer.training and paddle.is_grad_enabled():  # Paddle's outputs are tape leaves
             for output, stop_gradient in zip(outputs, self._stop_gradients, strict=True):
                 output.stop_gradient = stop_gradient
         return outputs
@@ -97,7 +97,7 @@ def _real(values: Sequence[Any]) -> list[Any | None]:
 
 
 class _Rewritten:
-    """Paddle's interpreter runs private copies of the two programs, with engine ops in them."""
+    """Runs private copies of the forward and backward programs, with engine ops, in Paddle."""
 
     def __init__(self, layer: Any, stock: Runner, settings: Settings) -> None:
         self._stock, self._twin = stock, copy.copy(layer)
@@ -128,7 +128,10 @@ class _Rewritten:
 
 
 def _repeat_constants(runnable: Any, forward: PirBlock) -> None:
-    """Paddle saves even axes and window sizes as tensors, which translators could not read."""
+    """Copies the forward program's constants into the backward program.
+
+    Paddle saves even axes and window sizes as tensors, which translators could not read.
+    """
     constants = constants_of(record for record in forward.records if not record.unsupported_reason)
     backward = runnable.backward_program
     named = runnable_program.get_name_value_map_from_program(runnable.forward_program)
@@ -148,7 +151,11 @@ def _repeat_constants(runnable: Any, forward: PirBlock) -> None:
 
 
 def _sparing_private_readers(block: Block) -> Block:
-    """Paddle runs an op whose private result leaves the forward program, and so its reader."""
+    """Leaves the backward ops that read private results to Paddle.
+
+    Paddle runs any op whose private result leaves the forward program, so it has to run the reader
+    too.
+    """
 
     def spared(read: Callable[[], Block]) -> Callable[[], Block]:
         return lambda: _sparing_private_readers(read())

@@ -1,1 +1,1 @@
-"""These are the tools behind `paddle-bridge explain`, `bench` and `doctor`."""
+"""Implements the commands `paddle-bridge explain`, `bench` and `doctor`."""

@@ -1,4 +1,4 @@
-"""Facts about the installation, for someone who wonders why the bridge does nothing."""
+"""Gathers facts about the installation, for someone who wonders why the bridge does nothing."""
 
 import importlib.metadata
 import importlib.util
@@ -13,7 +13,7 @@ from paddle_bridge.runtime.threads import allowed_cores, thread_count
 _INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vl", "avx512bf16", "amx-tile")
 _ACTIVE = "active: a script run with FLAGS_use_bridge=1 reaches the engine"
 
-# It must not import the bridge: that the flag alone does so is what is being tested.
+# This script must not import the bridge, because it tests that the flag alone does so.
 _UNEDITED_SCRIPT = """
 import sys, numpy, paddle
 paddle.enable_static()
@@ -29,7 +29,7 @@ if out.tolist() != [3, 3]:
 
 
 def examine(settings: flags.Settings) -> tuple[dict[str, str], bool]:
-    """The facts, and whether the bridge works."""
+    """Returns the facts, and whether the bridge works."""
     packages = ("paddle-bridge", "paddlepaddle", "numpy", "llvmlite")
     facts = {
         "Python": f"{platform.python_version()} at {sys.executable}",

@@ -1,4 +1,4 @@
-"""A saved inference model, found by a loose path, with made-up inputs to run it on."""
+"""Finds a saved inference model, and makes up inputs to run it on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,10 @@ _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 
 
 class Sample:
-    """Raises ValueError if the model cannot be found or read, or the shapes do not fit it."""
+    """A sample is a saved model with made-up inputs.
+
+    Making one raises ValueError if the model cannot be found or read, or the shapes do not fit it.
+    """
 
     def __init__(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> None:
         self._program = _find_program(path)
@@ -27,7 +30,7 @@ class Sample:
         self.inputs = {name: _made_up(name, x, shapes.get(name)) for name, x in declared.items()}
 
     def runner(self, threads: int | None = None) -> Callable[[], list[Array]]:
-        """Makes a Predictor under the current settings."""
+        """Makes a Predictor under the current settings, and returns a function that runs it."""
         config = self._config()
         if threads:
             config.set_cpu_math_library_num_threads(threads)
@@ -49,7 +52,7 @@ class Sample:
 
 
 def _find_program(path: Path) -> Path:
-    """From the model's folder, one of its files, or the prefix that it was saved under."""
+    """Finds the program's file from the model's folder, one of its files, or its saved prefix."""
     if path.is_dir():
         prefixes = [file.with_suffix("") for file in sorted(path.glob("*.pdiparams"))]
         if len(prefixes) > 1:
@@ -65,7 +68,11 @@ def _find_program(path: Path) -> Path:
 
 
 def _made_up(name: str, value: Any, shape: Sequence[int] | None) -> Array:
-    """An open batch size is 1. Integers are 1 too, which suits indices, lengths and masks."""
+    """Makes up an input.
+
+    An open batch size is 1, and floats are random. Integers are 1, which suits indices, lengths and
+    masks.
+    """
     declared = list(value.shape)
     if shape is None:
         if any(size < 0 for size in declared[1:]):

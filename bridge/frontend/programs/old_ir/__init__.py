@@ -1,1 +1,4 @@
-"""The old IR (`FLAGS_enable_pir_api=0`), as the same records that PIR gives. See docs/old-ir.md."""
+"""Reads and rewrites programs in the old IR (`FLAGS_enable_pir_api=0`).
+
+They give the same records as PIR does. See docs/old-ir.md.
+"""

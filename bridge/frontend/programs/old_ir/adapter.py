@@ -16,7 +16,7 @@ from paddle_bridge.partition.records import PADDLE_TYPES, OpRecord, Slot, Variab
 from .counterparts import COUNTERPARTS, GRAD, Attrs
 
 ONEDNN_FLAGS = ("use_mkldnn", "use_onednn")
-# They label an op or choose its kernel. `is_test` matters only where a translator asks for it.
+# These attributes label an op or pick its kernel. `is_test` matters only if a translator takes it.
 _HINTS = {
     *("op_role", "op_role_var", "op_namescope", "op_callstack", "op_device", "with_quant_attr"),
     *("use_onednn", "use_cudnn", "exhaustive_search", "force_cpu", "place_type", "is_test"),
@@ -29,7 +29,7 @@ def forward_type(op: Any) -> str:
 
 
 def holds_only_a_shape(op: Any, slot: str) -> bool:
-    """Where PIR passes a gradient op the operand `x`, the old IR passes an empty tensor."""
+    """Says whether the slot is an empty `XShape` tensor, used where PIR passes `x` itself."""
     return slot == "XShape" and is_known(op) and forward_type(op) != "cross_entropy2"
 
 
@@ -42,7 +42,7 @@ def uses_onednn(op: Any) -> bool:
 
 
 def tensor_attributes(op: Any) -> dict[str, list[str]]:
-    """The attributes that name variables, as a reduction's axes may."""
+    """Returns the attributes that name variables, as a reduction's axes may."""
     names = (a for a in op.attr_names(True) if op.attr_type(a, True) in _HOLDS_TENSORS)
     held = {name: op.attr(name, True) for name in names}
     return {a: [v.name() for v in (h if isinstance(h, list) else [h])] for a, h in held.items()}
@@ -61,13 +61,13 @@ def _plain(attribute: Any) -> Any:
 
 @functools.cache
 def _slots(op_type: str) -> dict[str, bool]:
-    """Whether each holds a list. Outputs come first, in their declared order."""
+    """Maps each slot to whether it holds a list. Outputs come first, in their declared order."""
     proto = op_protos.OpProtoHolder.instance().get_op_proto(op_type)
     return {slot.name: slot.duplicable for slot in (*proto.outputs, *proto.inputs)}
 
 
 class Adapter:
-    """For an op that `is_known`."""
+    """An adapter describes an old op as its PIR counterpart. The op must satisfy `is_known`."""
 
     def __init__(self, op: Any) -> None:
         self._op, self._type = op, forward_type(op)

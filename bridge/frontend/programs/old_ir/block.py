@@ -76,7 +76,7 @@ def _append(block: Any, op_type: str, inputs: Mapping[str, Any], outputs: Mappin
 
 
 def is_startup(program: Any) -> bool:
-    """Whether it makes persistent tensors out of nothing, with no feed and no earlier state."""
+    """Says whether the program makes persistent tensors without any feed or earlier state."""
     block, written = program.desc.block(0), set[str]()
     for op in _ops(block):
         if not written.issuperset(_names_read(op)):
@@ -86,8 +86,10 @@ def is_startup(program: Any) -> bool:
 
 
 class OldBlock:
-    """An old program may write a name many times. Each write gets a name of its own where that is
-    safe, so that ops can be reordered. The other names are pinned, and are updated in place.
+    """Implements `Block` for the old IR, in which a program may write a name many times.
+
+    Each write gets a name of its own where that is safe, so that ops can be reordered. The other
+    names are pinned, and are updated in place.
     """
 
     def __init__(self, program: Any, index: int = 0) -> None:
@@ -216,7 +218,7 @@ class OldBlock:
             record.unsupported_reason = "its forward op is in another block"
 
     def _read_opaque(self, record: _Record) -> None:
-        """Control flow and unknown ops, which may overwrite whatever they can see."""
+        """Reads control flow or an unknown op, which is assumed to overwrite all that it sees."""
         nested = list(self._nested_ops(record.op))
         names = dict.fromkeys(name for op in (record.op, *nested) for name in _names(op))
         seen = [self._variable(name) for name in names if self._declaration(name)]
@@ -231,7 +233,10 @@ class OldBlock:
             record.bodies = [functools.partial(OldBlock, self._program, body) for body in bodies]
 
     def _keeps_to_itself(self, op: Any) -> bool:
-        """The gradient of control flow looks into its body's variables, by their names."""
+        """Says whether the variables of the op's bodies are unused outside them.
+
+        The gradient of control flow reads them by name.
+        """
         bodies = (self._program.desc.block(index) for index in _inner_blocks(op))
         own = {variable.name() for body in bodies for variable in body.all_vars()}
         within = {index for each in (op, *self._nested_ops(op)) for index in _inner_blocks(each)}
@@ -244,7 +249,7 @@ class OldBlock:
                 yield from self._nested_ops(inner)
 
     def _constant(self, value: Any) -> Variable:
-        """An attribute of the old op that is an operand in PIR."""
+        """Adds a constant for an attribute of the old op that is an operand in PIR."""
         dtype = DType.float64 if isinstance(value, float) else DType.int64
         values = value if isinstance(value, tuple) else (value,)
         variable = Variable(InputSpec(dtype, (len(values),)))
@@ -314,7 +319,7 @@ class OldBlock:
         old_program.sync_with_cpp(self._program)
 
     def _append_again(self, block: Any, original: Any, shapes_made: set[str]) -> None:
-        """The engine makes no XShape, so Paddle must make any that its own ops read."""
+        """Appends a copy of an op, after making any `XShape` it reads, as the engine makes none."""
         for name in (self._shape_sources.keys() & original.input_arg_names()) - shapes_made:
             x = self._names[self._shape_sources[name]]
             outputs = {"Out": [self._new_name(like=x)], "XShape": [name]}
@@ -323,9 +328,8 @@ class OldBlock:
         op = block.append_op()
         op.copy_from(original)
         for flag in filter(op.has_attr, adapter.ONEDNN_FLAGS):
-            op_desc.set_attr(
-                op, flag, False
-            )  # such a kernel would hand the engine a private layout
+            # A oneDNN kernel would hand the engine a private layout.
+            op_desc.set_attr(op, flag, False)
 
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
         if NO_INPUT in cluster.inputs:

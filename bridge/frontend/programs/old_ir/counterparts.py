@@ -1,4 +1,6 @@
-"""Which PIR op each old op is. A gradient op follows its forward op's row.
+"""Maps each old op to its PIR counterpart.
+
+A gradient op follows its forward op's row.
 
 A slot's new name is its old one in snake case, and an attribute's is the same, unless the row
 renames it. Where a tensor overrides an attribute, both get the same name.
@@ -15,7 +17,11 @@ GRAD = "@GRAD"
 
 
 class Counterpart:
-    """`ignored` lists attributes that cannot change a result. `adjust` edits the renamed ones."""
+    """A counterpart names an old op's PIR op, and renames its slots and attributes.
+
+    `ignored` lists attributes that cannot change a result. `adjust` edits the attributes after
+    renaming.
+    """
 
     def __init__(
         self,
@@ -38,7 +44,7 @@ class Counterpart:
 
 
 def _exact_value(attrs: Attrs) -> None:
-    """`value` may have been rounded to float32."""
+    """Takes the value from `str_value` if set, because `value` may have been rounded to float32."""
     if text := attrs.pop("str_value"):
         attrs["value"] = int(text) if text.lstrip("-").isdigit() else float(text)
 
@@ -53,7 +59,7 @@ def _reduction(name: str, **renames: str) -> Counterpart:
 
 
 def _tensors(*names: str) -> dict[str, str]:
-    """`StartsTensor` and `StartsTensorList` both stand for `starts`."""
+    """Returns renames such as `StartsTensor` and `StartsTensorList` to `starts`."""
     return {f"{n.title()}Tensor{suffix}": n for n in names for suffix in ("", "List")}
 
 

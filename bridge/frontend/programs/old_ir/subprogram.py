@@ -11,12 +11,12 @@ from paddle_bridge.ir.evaluate import Array
 
 
 class OldSubprogram(Subprogram):
-    """The ops are to be appended to `block`. The other arguments are names of variables."""
+    """Implements `Subprogram` for the old IR. The caller appends the ops to `block`."""
 
     def __init__(
         self, inputs: Sequence[str | None], state: Sequence[str], outputs: Sequence[str]
     ) -> None:
-        """An input without a name is one that no op reads."""
+        """Takes the names of the variables, with None for an input that no op reads."""
         super().__init__(len(inputs), len(outputs))
         self._feeds, self._fetches = [*inputs, *state], [*outputs, *state]
         self._program = old_core.ProgramDesc()

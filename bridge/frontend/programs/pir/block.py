@@ -21,7 +21,7 @@ from .subprogram import PirSubprogram
 
 
 class PirBlock(PirReader):
-    """This is the `Block` of PIR. The bodies of its control flow can be rewritten in their turn."""
+    """Implements `Block` for PIR. The bodies of its control flow can be rewritten in their turn."""
 
     def _bodies_of(self, op: Any) -> Sequence[Callable[[], Block]]:
         return [functools.partial(self._read_body, body) for body in op.blocks()]
@@ -64,7 +64,7 @@ class PirBlock(PirReader):
     def _protect_start_values(self, order: Sequence[OpRecord | Cluster]) -> None:
         """Gives a loop its own copy of each start value that is read after it.
 
-        A `while` frees any operand that has one reader left, and takes that reader for itself.
+        A `while` frees any operand that has one reader left, assuming that it is that reader.
         """
         read_later: set[Variable] = set()
         for item in reversed(order):

@@ -1,4 +1,4 @@
-"""These helpers work on a whole PIR program: editing it, walking it, and its serial form."""
+"""Edits, walks and serialises whole PIR programs."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from paddle_bridge.frontend.interop.internals import mode_guard, pir, pir_guard,
 
 @contextlib.contextmanager
 def editing(program: Any) -> Iterator[None]:
-    """Has Paddle's functions add ops to the program, even in dygraph mode."""
+    """Makes Paddle's functions add their ops to `program`, even in dygraph mode."""
     with mode_guard.dygraph_guard(None), pir_guard.program_guard(program):
         yield
 
@@ -40,7 +40,7 @@ def deserialized(text: bytes) -> Any:
 
 @contextlib.contextmanager
 def memory_file(*parts: bytes | memoryview) -> Iterator[Path]:
-    """For the functions of Paddle that take only a path."""
+    """Yields the path of an in-memory file, for Paddle's functions that take only a path."""
     with open(os.memfd_create("paddle-bridge"), "wb") as file:  # noqa: PTH123
         file.writelines(parts)
         file.flush()

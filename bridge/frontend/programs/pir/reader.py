@@ -49,7 +49,7 @@ def _short_name(op: Any) -> str:
 
 
 def _is_described(op: Any) -> bool:
-    """Whether its operands have names. Those of `select_input`, from old models, do not."""
+    """Says whether the op's operands have names. Those of old models' `select_input` do not."""
     if not op.name().startswith("pd_op.") or op.num_regions():
         return False
     try:
@@ -77,12 +77,12 @@ class PirReader:
         self._program, self._block = program, program.global_block() if body is None else body
         self._outer = outer
         self._slots: dict[int, Slot] = {}  # by the identity of Paddle's value
-        self._values: dict[Variable, Any] = {}  # and back
+        self._values: dict[Variable, Any] = {}  # the inverse of `_slots`
         self._by_name: dict[str, Variable] = {}
         self._ops: dict[OpRecord, list[Any]] = {}  # each op, and the splits of its results
         self._splits: set[int] = set()
         self._combines = []
-        self._unsupported_reason: str | None = None  # something that hides the flow of data
+        self._unsupported_reason: str | None = None  # set if an op hides the block's dataflow
         self.captured: dict[Variable | None, Variable] = {}  # by their storage in `outer`
         self.weights: dict[Variable | None, Weight] = {}  # the parameters that are constants
         self._drop_detaches()
@@ -102,22 +102,23 @@ class PirReader:
         return list(self._ops)
 
     def variable(self, value: Any) -> Variable | None:
-        """What stands for one of Paddle's values in the records."""
+        """Returns the variable that stands for one of Paddle's values, if there is one."""
         slot = self._slots.get(value.hash())
         return slot if isinstance(slot, Variable) else None
 
     def ops_of(self, record: OpRecord) -> Sequence[Any]:
-        """Paddle's op, and the splits of its results."""
+        """Returns the record's Paddle op, followed by the `builtin.split` ops of its results."""
         return self._ops[record]
 
     def _drop_detaches(self) -> None:
-        """With the backward ops in place, a detached tensor is simply the tensor."""
+        """Removes detach ops, which have no effect once the backward ops have been built."""
         for op in self._block.ops:
             if op.name() == "pd_op.share_data_":
                 op.result(0).replace_all_uses_with(op.operand_source(0))
                 self._block.remove_op(op)
 
     def slot(self, value: Any) -> Any:
+        """Returns the variable or list for a value, and declares it if it is free in this block."""
         if not value.initialized():
             return None
         if value.hash() not in self._slots:  # an argument of this block, or a value from outside
@@ -170,7 +171,7 @@ class PirReader:
     def _read_opaque(
         self, record: OpRecord, op: Any, operands: list[Any], results: list[Any]
     ) -> None:
-        """Control flow and foreign ops, which may overwrite whatever they can see."""
+        """Reads control flow or an unknown op, which is assumed to overwrite all that it sees."""
         nested = list(nested_ops(op))
         if nested:
             operands += map(self.slot, pir_analysis.get_used_external_value(op))

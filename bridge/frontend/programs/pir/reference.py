@@ -29,7 +29,10 @@ def _comparable(record: OpRecord) -> list[Variable]:
 
 
 class PaddleOps:
-    """A program of the cluster's ops, which gives each result before it can be overwritten."""
+    """Implements `Reference` with a copy of the cluster's ops.
+
+    It fetches each result before a later op can overwrite it.
+    """
 
     def __init__(self, block: PirReader, cluster: Cluster) -> None:
         self._cluster, self._constants = cluster, constants_of(block.records)
@@ -74,7 +77,7 @@ def _stand_in(variable: Variable) -> Array:
 
 
 def _spec(array: Array) -> InputSpec:
-    """Any short vector of integers might be a shape."""
+    """Returns an array's exact spec, treating any short integer vector as a possible shape."""
     is_short = array.ndim <= 1 and 0 < array.size <= known.MAX_ELEMENTS
     holds_sizes = is_short and array.dtype.name in ("int32", "int64")
     return InputSpec(DType(array.dtype.name), array.shape, () if holds_sizes else None).exactly(

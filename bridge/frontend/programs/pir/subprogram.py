@@ -34,10 +34,13 @@ _AS_PIR = {"FLAGS_enable_pir_in_executor": True}  # a Predictor has PIR even in 
 
 
 class PirSubprogram(Subprogram):
-    """Most are never run, so all but copying the ops waits for the first call."""
+    """Implements `Subprogram` for PIR.
+
+    Most are never run, so all work but copying the ops waits for the first call.
+    """
 
     def __init__(self, block: PirReader, cluster: Cluster, wanted: Sequence[Variable]) -> None:
-        """It gives the `wanted` variables, each as it is right after the op that writes it."""
+        """Copies the ops. `run` returns each `wanted` variable as it is right after its write."""
         super().__init__(len(cluster.inputs), len(cluster.outputs))
         copy = _Copy(block, cluster)
         ops = copy.program.global_block().ops
@@ -50,7 +53,7 @@ class PirSubprogram(Subprogram):
         self._executor: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Paddle's serial form loses a block's arguments, so they become `data` ops."""
+        """Serialises the program. Its block arguments would be lost, so they become `data` ops."""
         program = self._program.clone()
         block = program.global_block()
         with editing(program):
@@ -95,7 +98,7 @@ class PirSubprogram(Subprogram):
 
 
 class _Copy:
-    """A new program with a cluster's ops, and the constants and lists that they read."""
+    """Builds a new program of a cluster's ops, and the constants and lists that they read."""
 
     def __init__(self, block: PirReader, cluster: Cluster) -> None:
         self.program = pir.Program()
@@ -119,7 +122,7 @@ class _Copy:
                 self._latest[variable.storage], self.makers[variable] = new.result(i), (new, i)
 
     def _provide(self, value: Any) -> None:
-        """Makes the next op read the newest contents, so that Paddle keeps it in its place."""
+        """Maps an operand to its storage's newest value, so that Paddle keeps the ops in order."""
         variable = self._block.variable(value)
         if variable is None:  # a list of tensors
             return self._clone(value.get_defining_op())
