@@ -1,4 +1,4 @@
-// How much memory the process may keep for sizes that it has seen before.
+// Limits the memory that the process keeps for input sizes that it has seen before.
 #pragma once
 
 #include <atomic>

@@ -1,5 +1,5 @@
 // Sets how the calling thread treats denormals. Arithmetic on them is up to a hundred times slower
-// on some CPUs, and bridge/passes/denormals.py decides which steps can do without them.
+// on some CPUs, and bridge/lowering/denormals.py decides which steps can do without them.
 #pragma once
 
 #include <pmmintrin.h>
@@ -20,7 +20,7 @@ class Flushing {
     return kModes.at(what);
   }
 
-  // The caller's own mode stays in force: Paddle's Predictor flushes everything.
+  // Adds `mode` to the caller's own, which stays in force: Paddle's Predictor flushes everything.
   explicit Flushing(unsigned mode) { _mm_setcsr(previous_ | mode); }
   ~Flushing() { _mm_setcsr(previous_); }
 

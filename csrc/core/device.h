@@ -1,4 +1,4 @@
-// The part of running a plan that differs between a CPU and a GPU.
+// Declares the part of running a plan that differs between a CPU and a GPU.
 #pragma once
 
 #include <functional>
@@ -18,7 +18,7 @@ class Device {
   virtual void run(Instance& instance, const std::vector<void*>& inputs,
                    const std::vector<void*>& outputs, double* seconds) = 0;
 
-  // Instances have been destroyed: frees what libraries still keep of them.
+  // Frees what libraries still cache for instances that have been destroyed.
   virtual void trim() {}
 };
 

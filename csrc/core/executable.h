@@ -1,4 +1,4 @@
-// A plan on a device. Any number of threads may run it.
+// An executable is a plan on a device. Any number of threads may run it at once.
 #pragma once
 
 #include <atomic>
@@ -15,7 +15,7 @@ class Executable {
     int64_t runs = 0;
     int64_t sizes_bound = 0;
     size_t arena_bytes = 0;           // for the latest sizes bound
-    std::vector<KernelName> kernels;  // likewise, for each step
+    std::vector<KernelName> kernels;  // for each step, at those sizes
     std::vector<double> seconds;      // for each step, over all timed runs
   };
 
@@ -29,8 +29,8 @@ class Executable {
   Executable(Plan plan, std::shared_ptr<Device> device);
   ~Executable();
 
-  // False when the plan was not made for these inputs. Throws KernelUnavailable.
-  // It calls `draw` for each mask, in order, unless the masks are among the inputs already.
+  // Runs the plan, or returns false if it was not made for these inputs. Throws KernelUnavailable.
+  // Calls `draw` for each dropout mask, in order, unless the masks are among the inputs already.
   bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
                const DrawMask& draw = {});
 

@@ -1,4 +1,4 @@
-// A plan bound to one set of sizes: its kernels made and its buffers placed.
+// An instance is a plan bound to one set of sizes, with its kernels made and its buffers placed.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace bridge {
 
-// A step's kernel could not be made for these sizes. Nothing has run.
+// Reports that a step's kernel could not be made for these sizes. No step has run.
 struct KernelUnavailable : std::runtime_error {
   KernelUnavailable(size_t step, const std::string& why) : std::runtime_error(why), step(step) {}
   size_t step;
@@ -21,15 +21,15 @@ class Instance {
   const Plan& plan() const { return plan_; }
   const DimValues& dims() const { return dims_; }
   size_t arena_bytes() const { return arena_bytes_; }
-  // An estimate of what it takes to keep, without the arena.
+  // Returns an estimate of the memory that caching this instance takes, without the arena.
   size_t retained_bytes() const { return retained_bytes_; }
   std::vector<KernelName> kernels() const;
 
-  // Adds each step's duration to `seconds`, if given.
+  // Runs every step, and adds each one's duration to `seconds` if that is given.
   void run(const std::vector<void*>& inputs, const std::vector<void*>& outputs, std::byte* arena,
            double* seconds = nullptr);
 
-  // For a device with memory of its own: where the constants are, and what it keeps between runs.
+  // A device with its own memory sets these: the constants' addresses, and its state between runs.
   std::vector<void*> constants;
   std::shared_ptr<void> device_state;
 

@@ -1,4 +1,4 @@
-// The idle instances of every plan in the process, within the budget.
+// Caches the idle instances of every plan in the process, within the memory budget.
 #pragma once
 
 #include <list>
@@ -15,9 +15,10 @@ class InstanceCache {
 
   size_t bytes() const;
 
-  // Null if there is none for these sizes.
+  // Removes and returns an idle instance for these sizes, or returns null if there is none.
   std::unique_ptr<Instance> take(const Plan& plan, const DimValues& dims);
-  // Answers whether others had to go. Each plan's latest instance stays, whatever the budget.
+  // Caches the instance, and says whether others were evicted. Each plan's latest instance stays,
+  // whatever the budget.
   bool keep(std::unique_ptr<Instance> instance);
   void drop_all_of(const Plan& plan);
 

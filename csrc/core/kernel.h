@@ -1,4 +1,4 @@
-// What a step becomes once its sizes are known, and the registry that maps one to the other.
+// Defines the kernel, which is a step bound to known sizes, and the registry of kernel factories.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace bridge {
 
-// One operand of a kernel. `slot` is its position among the pointers that `run` receives.
+// Describes one operand of a kernel. `slot` is its position among the pointers that `run` receives.
 struct Layout {
   size_t slot;
   DType dtype;
@@ -17,7 +17,7 @@ struct Layout {
   const void* constant = nullptr;  // its elements in host memory, if they never change
 };
 
-// A step with every dim evaluated.
+// Gives a kernel's constructor the operands and settings of its step, with every size evaluated.
 class KernelSpec {
  public:
   KernelSpec(const Plan& plan, const Step& step, const DimValues& dims)
@@ -47,13 +47,14 @@ class KernelSpec {
   const DimValues& dims_;
 };
 
-// Only one run uses a kernel at a time, so it may keep handles that it rebinds on each call.
+// An instance executes one step. Only one run uses it at a time, so it may keep handles that it
+// rebinds on each call.
 class Kernel {
  public:
   virtual ~Kernel() = default;
   virtual void run(void* const* operands, std::byte* scratch) = 0;
   virtual size_t scratch_bytes() const { return 0; }
-  // An estimate of the code and tables that it keeps for its sizes.
+  // Returns an estimate of the memory taken by the code and tables that it keeps for its sizes.
   virtual size_t retained_bytes() const { return 0; }
   // Returns the name of the code that runs, if a kernel's factory can hand a step over to it.
   virtual std::string name() const { return {}; }
@@ -67,7 +68,7 @@ using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelSpec&);
 void register_kernel(const std::string& name, KernelFactory factory);
 std::unique_ptr<Kernel> make_kernel(const Plan& plan, const Step& step, const DimValues& dims);
 
-// `const Registered<Foo> foo("foo");` at namespace scope lets steps name the kernel.
+// Registers a kernel: `const Registered<Foo> foo("foo");` at namespace scope lets steps name it.
 template <typename K>
 struct Registered {
   explicit Registered(const std::string& name) {

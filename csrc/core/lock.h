@@ -1,4 +1,4 @@
-// The lock over all that runs share. It is held only briefly.
+// Provides the one lock over all state that concurrent runs share. It is held only briefly.
 #pragma once
 
 #include <pthread.h>
@@ -7,7 +7,7 @@
 
 namespace bridge {
 
-// `fork` waits for it, so a child never inherits it from a thread that does not exist there.
+// Takes the lock. `fork` waits for it, so a child never inherits it from a thread that it lacks.
 [[nodiscard]] inline std::unique_lock<std::mutex> lock_shared_state() {
   static std::mutex mutex;
   constexpr auto unlock = [] { mutex.unlock(); };

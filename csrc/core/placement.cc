@@ -5,8 +5,8 @@
 
 namespace bridge {
 
-// Largest first, each at the lowest offset that is free for its whole life. Low offsets are reused
-// the most, which keeps short-lived buffers in cache.
+// Places the largest buffers first, each at the lowest offset that is free for its whole lifetime.
+// Low offsets are reused the most, which keeps short-lived buffers in cache.
 Placement place(const std::vector<Lifetime>& lifetimes) {
   std::vector<size_t> by_size(lifetimes.size());
   std::iota(by_size.begin(), by_size.end(), 0);

@@ -5,7 +5,7 @@
 namespace bridge {
 namespace {
 
-// A zero divisor comes from an empty tensor, where no quotient is ever used.
+// Divides, rounding down. A zero divisor comes from an empty tensor, where no quotient is used.
 int64_t floor_divide(int64_t a, int64_t b) {
   if (b == 0) return 0;
   return a / b - (a % b != 0 && (a < 0) != (b < 0));

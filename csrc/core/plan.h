@@ -1,4 +1,4 @@
-// A compiled graph, for inputs of any size. Python builds it; nothing changes it afterwards.
+// A plan is a compiled graph for inputs of any size. Python builds it, and it is then immutable.
 #pragma once
 
 #include <map>
@@ -56,14 +56,14 @@ struct Step {
   std::map<std::string, Setting> settings;
 };
 
-// Bytes that never change, such as a served model's weights. Their owner lends them.
+// Refers to bytes that never change, such as a served model's weights. `owner` keeps them alive.
 struct Constant : std::string_view {
   std::shared_ptr<const void> owner;
 };
 
 struct Plan {
   std::vector<DimInstruction> dims;
-  std::vector<DimId> nonnegative;  // what the compiler assumed of the sizes
+  std::vector<DimId> nonnegative;  // guards: the compiler assumed that each is >= 0
   std::vector<TensorType> inputs;
   std::vector<Draw> draws;  // the last inputs are these masks
   std::vector<TensorType> outputs;
@@ -73,10 +73,10 @@ struct Plan {
   std::vector<Step> steps;
 };
 
-// The value of each of a plan's dims, for one set of inputs.
+// Holds the value of each of a plan's dims, for one set of inputs.
 class DimValues {
  public:
-  // Empty when the plan was not made for these inputs, which may stop short of the masks.
+  // Returns nothing if the plan was not made for these inputs. They may omit the trailing masks.
   static std::optional<DimValues> evaluate(const Plan& plan, const std::vector<Tensor>& inputs);
 
   int64_t operator[](DimId id) const { return values_[id]; }

@@ -1,4 +1,5 @@
-// All that the executor and its callers share. Header-only: they live in separate libraries.
+// Defines what the executor and its callers share. It is header-only, because they live in
+// separate shared libraries.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@
 
 namespace bridge {
 
-// To a library kernel, kUInt16 is bfloat16.
+// Lists the element types. Library kernels read kUInt16 as bfloat16.
 enum class DType { kBool, kInt8, kUInt8, kUInt16, kInt32, kUInt32, kInt64, kFloat32, kFloat64 };
 
 using Dims = std::vector<int64_t>;
@@ -24,40 +25,42 @@ inline int64_t product(const Dims& dims) {
   return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>());
 }
 
-// A dense row-major tensor in the caller's memory. `data` is null where only the shape was kept.
+// Refers to a dense row-major tensor in the caller's memory. `data` is null where only the
+// shape was kept.
 struct Tensor {
   void* data;
   DType dtype;
   Dims shape;
 };
 
-// The caller owns the results too, so nothing is copied on the way out.
+// Allocates an output. The caller owns the results too, so nothing is copied on the way out.
 using AllocateOutput = std::function<void*(size_t index, DType dtype, const Dims& shape)>;
 
-// A dropout mask, whose elements are false with this probability. A seed of 0 is none.
+// Describes a dropout mask, whose elements are false with this probability. A seed of 0 selects
+// the global generator.
 struct Draw {
   double probability;
   int64_t seed;
 };
 
-// The caller owns the generator, and the mask's memory until the run ends.
+// Draws a mask. The caller owns the generator, and keeps the mask's memory until the run ends.
 using DrawMask = std::function<void*(const Draw& draw, const Dims& shape)>;
 
 class Runnable {
  public:
   virtual ~Runnable() = default;
 
-  // Throws std::invalid_argument when the inputs are at fault. No input has been written then.
-  // With `op_by_op`, the caller has to see every op's result, so fused code will not do.
+  // Runs the segment. Throws std::invalid_argument for invalid inputs, before any input is written.
+  // With `op_by_op`, the caller has to see every op's result, so fused code cannot be used.
   virtual void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
                    const DrawMask& draw, bool op_by_op) = 0;
 
-  // Never touches Python. Returns false where `run` would have to.
+  // Runs the segment without calling Python. Returns false where `run` would have to call it.
   virtual bool try_run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
                        const DrawMask& draw = {}) = 0;
 };
 
-// Names the Python capsule that carries a std::shared_ptr<Runnable> between libraries.
+// This names the Python capsule that carries a std::shared_ptr<Runnable> between libraries.
 inline constexpr char kRunnableCapsule[] = "bridge::Runnable";
 
 }  // namespace bridge

@@ -10,7 +10,8 @@ namespace bridge {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-// Forward and backward programs take turns in one arena, which must not shrink in between.
+// An oversized arena survives this many runs, because forward and backward programs take turns in
+// one arena, which must not shrink in between.
 constexpr int kPatience = 8;
 
 }  // namespace
@@ -18,7 +19,7 @@ constexpr int kPatience = 8;
 Arena::Arena(size_t bytes) : bytes_((bytes / kHugePage + 1) * kHugePage) {
   void* pages = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc();
-  // Only advice. The last page is partly used, and small pages take no more than is touched.
+  // This is only advice. It skips the partly used last page, where small pages waste less.
   madvise(pages, bytes_ - kHugePage, MADV_HUGEPAGE);
   data_ = static_cast<std::byte*>(pages);
 }

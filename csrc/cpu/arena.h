@@ -1,4 +1,4 @@
-// Working memory for runs on the CPU.
+// Provides the working memory for runs on the CPU.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 namespace bridge {
 
-// Pages straight from the kernel: they go back to it when freed, which malloc does not promise.
+// An arena is mapped pages, which return to the system when freed. malloc does not promise that.
 class Arena {
  public:
   explicit Arena(size_t bytes);
@@ -15,7 +15,8 @@ class Arena {
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
-  // Notes a run's need. False once several runs in a row have left over `spare` bytes unused.
+  // Says whether a run that needs this much should reuse the arena. It should not if the arena is
+  // too small, or once several runs in a row have left more than `spare` bytes unused.
   bool suits(size_t needed, size_t spare);
 
   std::byte* data() const { return data_; }
@@ -27,13 +28,14 @@ class Arena {
   int wasteful_runs_ = 0;
 };
 
-// One arena for each concurrent run. Programs that take turns, like training and evaluation, share.
+// Keeps one arena for each concurrent run. Programs that take turns, such as training and
+// evaluation, share one.
 class ArenaPool {
  public:
-  // The process's pool, which lives while anything holds it.
+  // Returns the process's pool, which lives while anything holds it.
   static std::shared_ptr<ArenaPool> shared();
 
-  // It may be larger by `spare`, and for a few runs by more.
+  // Returns an arena of at least `bytes`. It may be larger by `spare`, and for a few runs by more.
   std::unique_ptr<Arena> take(size_t bytes, size_t spare);
   void give_back(std::unique_ptr<Arena> arena);
   // Frees idle arenas, least recently used first, until the rest fit in `bytes`.

@@ -1,5 +1,5 @@
-// softmax(scale * query @ keys + mask) @ values, a few queries at a time: no matrix of scores
-// exists.
+// Computes softmax(scale * query @ keys + mask) @ values a few queries at a time, so that the
+// matrix of scores is never stored.
 #include <limits>
 #include <utility>
 
@@ -15,14 +15,14 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr int64_t padded(int64_t columns) { return round_up(columns, kPanel); }
 
-// One head's part of a `[batch, head, row, column]` operand.
+// Returns one head's matrix of a `[batch, head, row, column]` operand.
 Matrix head_of(const Layout& operand, void* const* operands, int64_t image, int64_t head) {
   const Dims &shape = operand.shape, &strides = operand.strides;
   return {static_cast<float*>(operands[operand.slot]) + image * strides[0] + head * strides[1],
           shape[2], shape[3], strides[2], strides[3]};
 }
 
-// `out[i] = factors[i] * rows[i] @ panels`, for the first `height` rows.
+// Computes `out[i] = factors[i] * rows[i] @ panels` for the first `height` rows.
 template <int kLanes>
 BRIDGE_INLINE inline void multiply(const float* const* rows, const float* panels, int64_t terms,
                                    int64_t columns, const float* factors, int64_t height,

@@ -1,4 +1,5 @@
-// Products of the types that oneDNN lacks, by the MKL that Paddle ships and uses for them itself.
+// Implements matrix products of the types that oneDNN lacks, with the MKL that Paddle ships and
+// uses for them itself.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 namespace bridge {
 namespace {
 
-// MKL is large, so it is loaded only for a plan that needs it.
+// Looks up a function in MKL. The library is large, so it is loaded only when a plan needs it.
 template <typename Function>
 Function* from_mkl(const char* name) {
   static void* const library = dlopen("libmklml_intel.so", RTLD_LAZY);
@@ -19,7 +20,7 @@ Function* from_mkl(const char* name) {
   return reinterpret_cast<Function*>(found);
 }
 
-// Multiplies stacks whose matrices lie by rows or by columns, into a dense one.
+// Multiplies batches of row-major or column-major matrices into a dense result.
 template <typename T>
 class Gemm {
  public:
@@ -76,7 +77,8 @@ class Float64Product : public Kernel {
   const size_t out_;
 };
 
-// Uses the narrowest float that is exact for the data, and else integers. Operands are dense.
+// Multiplies dense integer matrices in the narrowest float type that is exact for the data, or in
+// integers if none is.
 template <typename T>
 class IntegerProduct : public Kernel {
  public:
@@ -120,7 +122,7 @@ class IntegerProduct : public Kernel {
     std::transform(sums, sums + out_size_, out, [](Float sum) { return T(int64_t(sum)); });
   }
 
-  // Unsigned arithmetic gives the same bits as signed, and may wrap.
+  // Multiplies in unsigned arithmetic, which gives the same bits as signed and may wrap.
   void in_integers(const T* left, const T* right, T* out) const {
     using Bits = std::make_unsigned_t<T>;
     const Stack &a = wide_.a, &b = wide_.b;

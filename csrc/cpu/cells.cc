@@ -1,4 +1,4 @@
-// Nothing here unmasks floating-point traps, and their chance keeps selects from being vectorised.
+// Nothing here unmasks floating-point traps, and allowing for them stops GCC vectorising selects.
 #pragma GCC optimize("O3", "no-trapping-math")
 
 #include "cpu/cells.h"
@@ -12,7 +12,8 @@
 namespace bridge {
 namespace {
 
-// exp(x) - 1, with no call and no branch. It keeps NaN, and saturates instead of overflowing.
+// Returns exp(x) - 1 with no call and no branch. It keeps NaN, and saturates
+// instead of overflowing.
 inline float exp_minus_one(float x) {
   constexpr float kLimit = 87, kLog2E = 1.44269504f, kLn2High = 0.693359375f;
   constexpr float kLn2Low = -2.12194440e-4f;

@@ -1,4 +1,4 @@
-// The elementwise part of one step of a recurrent network, for one sequence.
+// Declares the RNN cells: the elementwise part of one time step, for one sequence.
 // bridge/ir/recurrence.py defines the arithmetic.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace bridge {
 
 struct CellStep {
   const float* projected;  // the input's share of each gate
-  const float* recurrent;  // the hidden state's
+  const float* recurrent;  // the hidden state's share
   const float* hidden;
   const float* memory;
   float* new_hidden;
@@ -23,7 +23,7 @@ struct CellStepBack {
   const float* memory;
   const float* dout;
   const float* dthrough_gates;  // the new hidden state's gradient through the next step's gates
-  float* dhidden;               // the rest of it. Each of these two becomes the old state's.
+  float* dhidden;               // the rest of it; this and dmemory become the old state's
   float* dmemory;
   float* dprojected;
   float* drecurrent;  // only where it differs from dprojected

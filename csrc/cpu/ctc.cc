@@ -1,4 +1,4 @@
-// The CTC loss and its gradient, one sequence at a time. `ir/ctc.py` defines them.
+// Computes the CTC loss and its gradient, one sequence at a time. bridge/ir/ctc.py defines them.
 #include <algorithm>
 #include <cmath>
 
@@ -44,7 +44,7 @@ class Ctc : public Kernel {
   void align(void* const* operands, int64_t n, double* alpha) const {
     const int64_t time = log_probs_.shape[0], classes = log_probs_.shape[2];
     const int64_t stride = log_probs_.shape[1] * classes, longest = labels_.shape[1];
-    // A check may come later in the plan, so nothing here relies on one.
+    // The check of these operands may come later in the plan, so every index is clamped here.
     const int64_t steps = std::clamp<int64_t>(static_cast<int64_t*>(operands[steps_])[n], 0, time);
     const int64_t length =
         std::clamp<int64_t>(static_cast<int64_t*>(operands[lengths_])[n], 0, longest);

@@ -1,5 +1,6 @@
-// A depthwise 2-D convolution with constant weights, and its epilogue. A tile is a run of pixels
-// along a row, whose windows overlap, so that each input is loaded once for all that it adds to.
+// Implements a depthwise 2-D convolution with constant weights, and its epilogue. A register tile
+// holds consecutive pixels of a row. Their windows overlap, so each input is loaded once for all
+// the results that it contributes to.
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
 #include "onednn/primitive.h"
@@ -10,7 +11,7 @@ namespace {
 constexpr int kRun = 8;
 constexpr int64_t kResultsInTask = 4 << 10;
 
-// As [window entry][channel].
+// Returns the weights packed as [window entry][channel].
 std::shared_ptr<const dnnl::memory> by_entry(const Layout& weights) {
   return onednn::packed_as(weights, weights.shape, dnnl::memory::format_tag::cdba);
 }
@@ -42,8 +43,8 @@ class Depthwise : public Kernel {
   }
 
  private:
-  // `kTaps` of a row of the window at a time. Their inputs are evenly spaced, and the windows of
-  // neighbouring results start `kStride` of them apart.
+  // Runs the convolution on `kTaps` taps of a window's row at a time. Their inputs are evenly
+  // spaced, and the windows of neighbouring results start `kStride` inputs apart.
   template <int kTaps, int kStride>
   void run_with(void* const* operands) const {
     share_tasks(rows_.parts, product(out_.shape) * product(window_) / 2, [&](Tasks& tasks) {

@@ -1,4 +1,5 @@
-// The weight gradient of a depthwise 2-D convolution, where oneDNN reaches a twentieth of its peak.
+// Computes the weight gradient of a depthwise 2-D convolution, on which oneDNN reaches only a
+// twentieth of its peak speed.
 #include <algorithm>
 
 #include "core/kernel.h"
@@ -8,7 +9,7 @@
 namespace bridge::tiles {
 namespace {
 
-// One axis of the image, and how the window moves along it.
+// Describes one axis of the image, and how the window moves along it.
 struct Axis {
   int64_t size, positions, window, stride, dilation, padding;
 
@@ -18,7 +19,8 @@ struct Axis {
   bool contains(int64_t pixel) const { return 0 <= pixel && pixel < size; }
 };
 
-// Images are dense and channels-last. The last block of channels overlaps the one before it.
+// Describes the convolution. Images are dense and channels-last, and the last block of channels
+// overlaps the one before it.
 struct Geometry {
   int64_t channels, lanes;
   Axis height, width;

@@ -8,7 +8,8 @@
 namespace bridge {
 namespace {
 
-// OpenMP keeps the count for each calling thread, and Paddle's own ops use it too.
+// Sets OpenMP's thread count for its lifetime. OpenMP keeps the count for each calling thread, and
+// Paddle's own ops use it too.
 class ThreadCount {
  public:
   explicit ThreadCount(int threads) { omp_set_num_threads(threads); }

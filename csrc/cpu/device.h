@@ -1,3 +1,4 @@
+// Declares the device that runs plans on the CPU, with OpenMP threads and pooled arenas.
 #pragma once
 
 #include "core/device.h"
@@ -14,9 +15,9 @@ class CpuDevice : public Device {
            double* seconds) override;
   void trim() override;
 
-  // Frees the working memory of the latest runs too, if it exceeds the budget.
+  // Frees idle arenas beyond the budget, even those of the latest runs.
   void shrink();
-  // How many threads really join a parallel region.
+  // Returns how many threads actually join a parallel region.
   int team_size();
 
  private:

@@ -1,4 +1,5 @@
-// Finishes a tile of a layer: stores activation(sums + bias + residual) * gain + shift.
+// Implements the epilogue of a register tile: stores activation(sums + bias + residual) *
+// gain + shift.
 #pragma once
 
 #include "core/kernel.h"
@@ -6,7 +7,7 @@
 
 namespace bridge::tiles {
 
-// The result and the residual are dense, with their channels last.
+// An instance applies one step's epilogue. The result and the residual are dense and channels-last.
 class Epilogue {
  public:
   explicit Epilogue(const KernelSpec& spec)
@@ -18,8 +19,8 @@ class Epilogue {
         gain_(spec.setting_or("gain", 1.0)),
         shift_(spec.setting_or("shift", -0.0)) {}
 
-  // The tile's first `rows` are the pixels from `pixel` on, and its columns the channels from
-  // `first` on.
+  // Finishes and stores the tile's first `rows` rows, which are the pixels from `pixel` on. Its
+  // columns are the channels from `first` on.
   template <int kLanes, int kHeight, int kWidth>
   BRIDGE_INLINE void store(Tile<kLanes, kHeight, kWidth>& tile, void* const* operands,
                            int64_t pixel, int64_t first, int64_t rows = kHeight) const {

@@ -1,5 +1,6 @@
-// A convolution with constant weights, or a product with them, and its epilogue. oneDNN generates
-// code for each size, which takes longer than running a small model. This needs none.
+// Implements a direct convolution or a matrix product with constant weights, and its epilogue.
+// oneDNN generates code for each size, which takes longer than running a small model. This kernel
+// takes any size without generating code.
 #include "cpu/layer.h"
 
 #include <utility>
@@ -16,11 +17,10 @@ namespace {
 constexpr int64_t kMinPixels = 8 * kRows, kMaxPixels = 42 * kRows;
 constexpr int64_t kInputsInTask = 200 << 10, kWeightsInTask = 100 << 10;
 
-// With fewer channels, as in a photograph, a loop over them for each entry of a window is too
-// short.
+// With fewer channels, as in an RGB image, a loop over them for each window entry is too short.
 constexpr int64_t kManyChannels = 8;
 
-// A matrix is one row of pixels, and its weights have a window of one.
+// Views a matrix as one row of pixels, which makes a product a 1x1 convolution.
 Layout as_images(Layout matrix) {
   if (matrix.shape.size() == 4) return matrix;
   matrix.shape = {1, matrix.shape[1], 1, matrix.shape[0]};
@@ -28,7 +28,7 @@ Layout as_images(Layout matrix) {
   return matrix;
 }
 
-// As [panel of outputs][window entry][input channel][output], padded with zeros.
+// Returns the weights as [panel of outputs][window entry][input channel][output], zero-padded.
 std::shared_ptr<const dnnl::memory> packed(Layout weights) {
   if (weights.shape.size() == 2) {
     std::swap(weights.shape[0], weights.shape[1]);
@@ -39,7 +39,7 @@ std::shared_ptr<const dnnl::memory> packed(Layout weights) {
   return onednn::packed_as(weights, weights.shape, dnnl::memory::format_tag::Acdb16a);
 }
 
-// Where a window starts in the input, and a bit for each of its entries that is not padding.
+// Holds where a window starts in the input, and a bit for each of its entries that is not padding.
 struct Window {
   int64_t offset;
   uint64_t inside;
@@ -101,7 +101,8 @@ class Layer : public Kernel {
     return Split::at_most(reuses_weights ? fitting : kColumns, out_.shape[1], kPanel);
   }
 
-  // Threads that share out the pixels keep them in their own caches, but each reads all weights.
+  // Splits the pixels into blocks. Threads that divide the pixels keep them in their own caches,
+  // but each then reads all the weights.
   Split split_pixels() const {
     const int64_t pixels = product(out_.shape) / parts_.total, threads = omp_get_max_threads();
     const int64_t fitting =

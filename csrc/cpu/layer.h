@@ -1,4 +1,4 @@
-// The direct convolution with constant weights, for kernels that hand some of their work to it.
+// Exposes the direct convolution with constant weights to kernels that delegate steps to it.
 #pragma once
 
 #include "core/kernel.h"

@@ -73,7 +73,7 @@ uintptr_t load_machine_code(std::string_view object, const std::string& entry) {
   };
   const auto address = [&](const Elf64_Sym& symbol) {
     const char* name = file.name(symbol);
-    const void* found = symbol.st_shndx == SHN_UNDEF ? dlsym(RTLD_DEFAULT, name)  // as of libm
+    const void* found = symbol.st_shndx == SHN_UNDEF ? dlsym(RTLD_DEFAULT, name)  // such as libm's
                                                      : start(symbol.st_shndx) + symbol.st_value;
     if (!found) throw std::runtime_error(std::string("a kernel calls the unknown ") + name);
     return reinterpret_cast<uintptr_t>(found);
@@ -105,9 +105,9 @@ std::vector<uint32_t> cpu_signature() {
   for (const auto& [leaf, subleaf] : kLeaves) {
     unsigned a = 0, b = 0, c = 0, d = 0;
     __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d);
-    signature.insert(signature.end(), {a, leaf == 1 ? 0 : b, c, d});  // that one names the core
+    signature.insert(signature.end(), {a, leaf == 1 ? 0 : b, c, d});  // there, ebx is per core
   }
-  // These also ask whether the system saves the registers.
+  // Unlike CPUID, these also test whether the operating system saves the vector registers.
   signature.push_back(__builtin_cpu_supports("avx"));
   signature.push_back(__builtin_cpu_supports("avx512f"));
   return signature;

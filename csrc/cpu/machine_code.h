@@ -1,4 +1,4 @@
-// What cached kernels need of LLVM, which takes 45 MB merely to load.
+// Loads cached machine code without LLVM, which takes 45 MB merely to load.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace bridge {
 // The code stays for the life of the process.
 uintptr_t load_machine_code(std::string_view object, const std::string& entry);
 
-// Two CPUs that agree in these have the same model and the same usable instructions.
+// Returns CPUID values. Two CPUs that agree in them have the same model and usable instructions.
 std::vector<uint32_t> cpu_signature();
 
 }  // namespace bridge

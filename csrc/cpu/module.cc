@@ -1,3 +1,4 @@
+// Defines the `_cpu` extension module: the executor with the CPU device and its kernels.
 #include <pybind11/stl.h>
 
 #include "cpu/device.h"

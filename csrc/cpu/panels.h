@@ -1,4 +1,4 @@
-// Copies the right operand of a product into panels, as `Tile::add_products` reads it.
+// Packs the right operand of a product into panels, in the layout that `Tile::add_products` reads.
 #pragma once
 
 #include "cpu/tile.h"
@@ -14,7 +14,7 @@ struct Matrix {
   int64_t rows, columns, down, across;
 };
 
-// The last panel is filled up with zeros.
+// Packs the matrix, and pads the last panel with zeros.
 template <int kLanes>
 BRIDGE_INLINE inline void pack(const Matrix from, float* panels) {
   using S = Simd<kLanes>;

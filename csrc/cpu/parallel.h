@@ -1,3 +1,4 @@
+// Shares the work of a kernel among OpenMP threads, statically or by work stealing.
 #pragma once
 
 #include <omp.h>
@@ -25,8 +26,8 @@ void parallel_for(int64_t tasks, int64_t work, const Body& body) {
   }
 }
 
-// Hands a thread its own run of consecutive tasks, and then what the others have not reached.
-// Cores differ in speed wherever they are shared, and the fast one should not wait.
+// Implements work stealing: a thread takes its own range of tasks, then what the others have not
+// reached. Shared cores differ in speed, and the faster one should not wait.
 class Tasks {
  public:
   struct alignas(64) Run {

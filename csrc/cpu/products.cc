@@ -16,7 +16,7 @@ bool is_contiguous(const Layout& matrix, int axis) {
   return matrix.strides[axis] == 1 || matrix.shape[axis] == 1;
 }
 
-// Adds some `terms` of the product to the tile at `row` and `column`. `b` lies by rows.
+// Adds a range of the product's `terms` to the tile at `row` and `column`. `b` is row-major.
 template <int kLanes, int kHeight, int kWidth>
 BRIDGE_INLINE inline void add_rows(Tile<kLanes, kHeight, kWidth>& tile, const Matrix a,
                                    const Matrix b, int64_t row, int64_t column, const Range terms) {
@@ -32,7 +32,7 @@ BRIDGE_INLINE inline void add_rows(Tile<kLanes, kHeight, kWidth>& tile, const Ma
   rest >= kLanes ? add(kLanes) : add(rest);
 }
 
-// A task has a block of the result's rows, and a part of its columns.
+// Splits a 2-D product into tasks, each a block of the result's rows by a part of its columns.
 class Product : public Kernel {
  protected:
   Product(const KernelSpec& spec, int64_t widest, int64_t unit)
@@ -49,7 +49,7 @@ class Product : public Kernel {
     int thread;
   };
 
-  // Calls `compute(lanes, task)`.
+  // Calls `compute(lanes, task)` for every task, in parallel.
   template <typename Compute>
   void share(void* const* operands, const Compute& compute) const {
     auto* const a = static_cast<float*>(operands[a_.slot]);
@@ -74,7 +74,8 @@ class Product : public Kernel {
     epilogue_.store(tile, operands, task.rows.first + row, task.columns.first + column);
   }
 
-  // Threads that share out the rows keep them in their own caches, but each reads all the matrix.
+  // Splits the rows into blocks. Threads that divide the rows keep them in their own caches, but
+  // each then reads all of `b`.
   Split split_rows() const {
     constexpr int64_t kRowsThatRepayReading = 128;
     const bool are_many = a_.shape[0] >= threads_ * kRowsThatRepayReading;
@@ -89,8 +90,8 @@ class Product : public Kernel {
   const Epilogue epilogue_;
 };
 
-// Few rows, and a matrix that lies by rows. A band of those at a time is added to sums that stay in
-// the cache.
+// Multiplies a few rows by a row-major matrix, as in a GEMV. It reads one band (`kBand` consecutive
+// rows of that matrix) at a time, and adds it to partial sums that stay in the cache.
 class InBands : public Product {
  public:
   static bool suits(const Layout& a, const Layout& b) {
@@ -139,8 +140,8 @@ class InBands : public Product {
   }
 };
 
-// Few rows, and a matrix that lies by columns. Each result is the dot product of two runs of
-// memory.
+// Multiplies a few rows by a column-major matrix. Each result is a dot product
+// of contiguous vectors.
 class InDots : public Product {
  public:
   static bool suits(const Layout& a, const Layout& b) {
@@ -200,7 +201,7 @@ class InDots : public Product {
   }
 };
 
-// A small product, in any layout. A task packs its part of the matrix.
+// Multiplies small matrices of any layout. Each task packs its columns of `b` into panels.
 class InPanels : public Product {
  public:
   static bool suits(const Layout& a, const Layout& b) {
@@ -236,7 +237,8 @@ class InPanels : public Product {
   int64_t thread_floats() const { return terms_ * parts_.longest(); }
 };
 
-// Many small products, for each of which oneDNN would spend longer on the call than on the sums.
+// Multiplies a batch of small matrices, for which oneDNN's call overhead would
+// exceed the arithmetic.
 class InStacks : public Kernel {
  public:
   static bool suits(const KernelSpec& spec) {
@@ -292,7 +294,8 @@ class InStacks : public Kernel {
   }
 
  private:
-  // A few rows leave too little work between reads for the CPU to run far enough ahead by itself.
+  // Prefetches the next matrix. With few rows, there is too little work between reads for the CPU
+  // to run far enough ahead by itself.
   static void prefetch(const Matrix& next) {
     constexpr int64_t kFloatsInLine = 16, kMostFloats = 2048;
     const int64_t floats = std::min(next.rows * next.down, kMostFloats);

@@ -1,15 +1,14 @@
-// Products with a matrix that may change, where they have few rows or are small altogether.
-//
-// With few rows, reading the matrix is most of the cost, and oneDNN reads it by columns, at half
-// the speed. A small product is as fast in oneDNN, but only once that has generated code for its
-// sizes.
+// Implements matrix products with a non-constant right operand that have few rows or are
+// small. With few rows, reading that operand is most of the cost, and oneDNN reads it by
+// columns, at half the speed. A small product is as fast in oneDNN, but only after it has
+// generated code for the sizes.
 #pragma once
 
 #include "core/kernel.h"
 
 namespace bridge::tiles {
 
-// For a step of `onednn.matmul`. Null if oneDNN is the better choice.
+// Returns a kernel for a step of `onednn.matmul`, or null if oneDNN is the better choice.
 std::unique_ptr<Kernel> own_product(const KernelSpec& spec);
 
 }  // namespace bridge::tiles

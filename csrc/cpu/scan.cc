@@ -1,4 +1,4 @@
-// Running sums along one axis of a dense tensor.
+// Computes cumulative sums along one axis of a dense tensor.
 #include <algorithm>
 
 #include "core/kernel.h"
@@ -7,7 +7,8 @@
 namespace bridge {
 namespace {
 
-// `Sum` is double for floats, so that they hardly drift, and unsigned for integers, which may wrap.
+// Accumulates in `Sum`: double for floats, to limit drift, and unsigned for integers,
+// which may wrap.
 template <typename T, typename Sum>
 class Scan : public Kernel {
  public:
@@ -19,7 +20,7 @@ class Scan : public Kernel {
         exclusive_(spec.setting<int64_t>("exclusive")),
         reverse_(spec.setting<int64_t>("reverse")) {}
 
-  // A task has a block of neighbouring columns, and walks down all their rows.
+  // Gives each task a block of neighbouring columns, which it scans down all the rows.
   void run(void* const* operands, std::byte*) override {
     const int64_t size = product(x_.shape), blocks = (width_ + kColumns - 1) / kColumns;
     parallel_for(size / length_ / width_ * blocks, size, [&](int64_t begin, int64_t end) {
@@ -41,7 +42,7 @@ class Scan : public Kernel {
  private:
   static constexpr int64_t kColumns = 512;
 
-  // The sums of a few columns stay in registers, if their number is fixed.
+  // Scans some columns. If their number is small and fixed, the sums stay in registers.
   template <int64_t kAtMost>
   void add_rows(const T* __restrict from, T* __restrict to, int64_t columns) const {
     const int64_t step = reverse_ ? -width_ : width_;

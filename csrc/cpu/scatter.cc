@@ -1,4 +1,4 @@
-// Writes or adds rows at positions that the data gives.
+// Implements scatter and scatter-add of rows, at indices that are known only at run time.
 #include <algorithm>
 #include <cstring>
 
@@ -25,7 +25,7 @@ void update_rows(void* out, const void* updates, const int64_t* rows, int64_t co
 
 using UpdateRows = decltype(&update_rows<float, true>);
 
-// Unsigned arithmetic gives the same bits as signed, and may wrap.
+// Picks the loop for a type. Integers are unsigned, which gives the same bits and may wrap.
 template <bool kAccumulate>
 UpdateRows for_type(DType dtype) {
   if (dtype == DType::kFloat32) return update_rows<float, kAccumulate>;
@@ -47,7 +47,7 @@ class ScatterRows : public Kernel {
         update_(spec.setting<int64_t>("accumulate") ? for_type<true>(out_.dtype)
                                                     : for_type<false>(out_.dtype)) {}
 
-  // Each thread owns a range of the output's rows, so the order of additions never varies.
+  // Gives each thread a range of the output's rows, so the order of additions never varies.
   void run(void* const* operands, std::byte*) override {
     const size_t row_bytes = out_.shape[1] * size_of(out_.dtype);
     const auto* rows = static_cast<const int64_t*>(operands[rows_.slot]);

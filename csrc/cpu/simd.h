@@ -1,5 +1,5 @@
-// Vectors of floats. Code that uses them is inlined into `vectorised`, which compiles it once for
-// each instruction set.
+// Provides SIMD vectors of floats. Code that uses them is inlined into `vectorised`, which compiles
+// it once for each instruction set.
 #pragma once
 
 #include <cstdint>
@@ -27,8 +27,8 @@ struct Simd {
   using Floats = typename Vector<float, kLanes>::Type;
   using Ints = typename Vector<int32_t, kLanes>::Type;
 
-  // Neither touches memory beyond `count` floats. Intrinsics cannot be inlined into a template
-  // that has no target of its own, so the masked moves are assembly.
+  // Loads `count` floats. Like `store`, it touches no memory beyond them. Intrinsics cannot be
+  // inlined into a template that has no target of its own, so the masked moves are assembly.
   BRIDGE_INLINE static Floats load(const float* from, int64_t count = kLanes) {
     Floats x;
     const auto& memory = *reinterpret_cast<const float (*)[kLanes]>(from);
@@ -57,7 +57,7 @@ struct Simd {
     }
   }
 
-  // `combine(a, b)` updates the vector `a`.
+  // Reduces the lanes to one number. `combine(a, b)` must update the vector `a`.
   template <typename Combine>
   BRIDGE_INLINE static float across_lanes(const Floats& x, const Combine& combine) {
     Floats total = x;
@@ -67,7 +67,7 @@ struct Simd {
     return total[0];
   }
 
-  // Whether a comparison holds in any lane.
+  // Says whether a comparison holds in any lane.
   BRIDGE_INLINE static bool any(const Ints& holds) {
     int bits;
     if constexpr (kLanes == 16) {
@@ -82,7 +82,7 @@ struct Simd {
     return bits;
   }
 
-  // Each round interleaves the upper half of the rows with the lower.
+  // Transposes in registers. Each round interleaves the upper half of the rows with the lower.
   BRIDGE_INLINE static void transpose(Floats (&square)[kLanes]) {
     const Ints first_halves = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes;
     BRIDGE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
@@ -95,7 +95,7 @@ struct Simd {
     }
   }
 
-  // NaN stays NaN, here and below.
+  // This function and those below propagate NaN.
   BRIDGE_INLINE static Floats abs(const Floats& x) { return (Floats)((Ints)x & INT32_MAX); }
 
   BRIDGE_INLINE static Floats clip(const Floats& x, float low, float high) {
@@ -103,7 +103,7 @@ struct Simd {
     return raised > high ? Floats{} + high : raised;
   }
 
-  // The coefficients start with the highest power's.
+  // Evaluates a polynomial by Horner's rule. The coefficients start with the highest power's.
   template <typename... Rest>
   BRIDGE_INLINE static Floats polynomial(const Floats& x, float highest, Rest... rest) {
     Floats result = Floats{} + highest;
@@ -111,7 +111,7 @@ struct Simd {
     return result;
   }
 
-  // 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series is exact to a rounding error.
+  // Returns e^x as 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series is exact to rounding.
   BRIDGE_INLINE static Floats exp(const Floats& x, float floor = -88) {
     constexpr float kRounder = 0x1.8p23f + 127;  // leaves n, with its bias, in the lowest bits
     const Floats bounded = clip(x, floor, 89), biased = bounded * 1.44269504f + kRounder;
@@ -122,7 +122,8 @@ struct Simd {
 
   BRIDGE_INLINE static Floats sigmoid(const Floats& x) { return 1 / (1 + exp(-x)); }
 
-  // By the same fit of log(erfc(z)) / z as in bridge/codegen/llvm/math.py.
+  // Returns the standard normal CDF, by the same fit of log(erfc(z)) / z
+  // as in bridge/codegen/llvm/math.py.
   BRIDGE_INLINE static Floats normal_distribution(const Floats& x) {
     const Floats z = clip(abs(x) * 0.707106781f, 0, 10);
     const Floats slope =
@@ -144,7 +145,7 @@ struct Simd {
   }
 };
 
-// Floats in a vector register.
+// Returns the number of floats in a vector register.
 inline int native_lanes() {
   using onednn::has;
   static const int lanes = has(dnnl::cpu_isa::avx512_core) ? 16 : has(dnnl::cpu_isa::avx2) ? 8 : 4;

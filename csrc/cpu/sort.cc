@@ -1,4 +1,4 @@
-// The positions of each row's first elements in sorted order.
+// Implements argsort and top-k: finds the positions of each row's first elements in sorted order.
 #include <algorithm>
 
 #include "core/kernel.h"
@@ -7,14 +7,14 @@
 namespace bridge {
 namespace {
 
-// Each is the standard algorithm that Paddle uses for the case, so ties come out as they do there.
+// Names the standard algorithm that Paddle uses for each case, so that ties break as they do there.
 enum class Method { kStable, kSort, kTop, kSelect };
 const std::map<std::string, Method> kMethods = {{"stable", Method::kStable},
                                                 {"sort", Method::kSort},
                                                 {"top", Method::kTop},
                                                 {"select", Method::kSelect}};
 
-// Values are sorted along with their positions, which spares a random access for each comparison.
+// Pairs a value with its position. Sorting both saves a random access for each comparison.
 template <typename T>
 struct Entry {
   T value;

@@ -1,4 +1,4 @@
-// Operands that are stacks of matrices, in any layout.
+// Addresses operands that are stacks (batches) of matrices, in any layout.
 #pragma once
 
 #include "core/kernel.h"
@@ -8,7 +8,7 @@ namespace bridge {
 // Finds each matrix of an operand. A batch axis of size 1 is broadcast.
 class Stack {
  public:
-  // `result` is the shape whose batch axes are counted.
+  // Takes the batch axes from `result`, the shape that the operand is broadcast to.
   Stack(const Layout& layout, const Dims& result)
       : slot(layout.slot),
         rows(layout.shape.end()[-2]),
@@ -22,7 +22,7 @@ class Stack {
     }
   }
 
-  // Where the n-th matrix starts, in elements.
+  // Returns the offset of the n-th matrix, in elements.
   int64_t offset(int64_t n) const {
     int64_t found = 0;
     for (size_t i = 0; i + 1 < axes_.size(); n /= axes_[i++].first) {

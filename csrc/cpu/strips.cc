@@ -1,8 +1,8 @@
-// A convolution of few input channels, and its gradients. A vector of channels, as oneDNN has it,
-// would be mostly empty. But with channels last, each row of a window is one run of memory.
-//
-// A task has a band of the result's rows, and a strip: the rows of the image that those read, with
-// their padding.
+// Implements convolutions of few input channels, and their gradients. A vector of channels, as
+// oneDNN uses, would be mostly empty. But in a channels-last image each row of a window is
+// contiguous, and is called a run here.
+// A task computes a band: some consecutive rows of the result. It works on a strip: a zero-padded
+// copy of the rows of the image that the band reads.
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
 
@@ -11,7 +11,8 @@ namespace {
 
 constexpr int64_t kFloatsInBand = 32 << 10;  // of the strip and the result together
 
-// The image and the result are dense, with their channels last.
+// Holds the geometry that the three kernels share. The image and result are
+// dense and channels-last.
 class Strips : public Kernel {
  public:
   size_t scratch_bytes() const override {
@@ -116,8 +117,8 @@ class Strips : public Kernel {
                      result_.shape[2], 1)
           .shared_by(ceil_div(threads_, image_.shape[0]));
   int64_t strip_floats_;
-  Dims starts_;                 // of each pixel's window in a strip
-  std::vector<Range> vectors_;  // that cover a window's runs, from its start
+  Dims starts_;                 // the offset of each pixel's window in a strip
+  std::vector<Range> vectors_;  // the vectors that cover a window's runs, from its start
 };
 
 class Convolution : public Strips {
@@ -161,8 +162,9 @@ class Convolution : public Strips {
   const Epilogue epilogue_;
 };
 
-// Adds each pixel's gradient, times the weights, to its window. A band stores only its own rows of
-// the image, and so repeats the pixels above it whose windows reach them.
+// Computes the input gradient by adding each pixel's gradient, times the weights, to its window. A
+// band stores only its own rows of the image, so it recomputes the pixels above it whose windows
+// reach those rows.
 class InputGradient : public Strips {
  public:
   explicit InputGradient(const KernelSpec& spec) : Strips(spec, "out", "weight", "dy") {}
@@ -220,7 +222,8 @@ class InputGradient : public Strips {
   }
 };
 
-// Each part of the batch has sums of its own, so the result does not depend on who computes it.
+// Computes the weight gradient. Each part of the batch has its own partial sums, so the result does
+// not depend on which thread computes it.
 class WeightGradient : public Strips {
  public:
   explicit WeightGradient(const KernelSpec& spec) : Strips(spec, "x", "out", "dy") {}
@@ -257,7 +260,7 @@ class WeightGradient : public Strips {
  private:
   int64_t shared_floats() const override { return parts_.parts * part_floats_; }
 
-  // The lanes beyond a run get numbers that nobody reads.
+  // Adds the pixels' outer products to the tile. Lanes beyond a run get values that nobody reads.
   template <int kLanes, int kHeight, int kWidth>
   BRIDGE_INLINE void add_pixels(Tile<kLanes, kHeight, kWidth>& tile, const float* dy,
                                 const float* strip, int64_t column, int64_t pixels) const {

@@ -1,4 +1,4 @@
-// A block of results held in vector registers, for the kernels that take any size as it comes.
+// Defines the register tile and the GEMM micro-kernel, for kernels that take any size at run time.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,8 @@
 
 namespace bridge::tiles {
 
-// The right operand of a product lies in panels of this many columns: [panel][term][column].
+// The right operand of a product is packed in panels of this many columns: [panel][term][column]. A
+// term is an index along the reduction axis.
 inline constexpr int64_t kPanel = 16;
 
 constexpr size_t in_panels(size_t term, size_t column, size_t terms) {
@@ -27,14 +28,15 @@ struct Range {
   int64_t first, count;
 };
 
-// [0, total) in `parts` of nearly equal length, each starting at a multiple of `unit`.
+// Divides [0, total) into `parts` of nearly equal length, each starting at a multiple of `unit`.
 struct Split {
-  // Into the fewest parts that are no longer than `longest`, a multiple of `unit`.
+  // Returns the split with the fewest parts no longer than `longest`, which is a
+  // multiple of `unit`.
   static Split at_most(int64_t longest, int64_t total, int64_t unit) {
     return {total, unit, ceil_div(total, longest)};
   }
 
-  // With parts for `threads` to share equally, if there are that many units.
+  // Rounds the number of parts up to a multiple of `threads`, if there are that many units.
   Split shared_by(int64_t threads) const {
     return {total, unit, std::min(round_up(parts, threads), ceil_div(total, unit))};
   }
@@ -49,7 +51,7 @@ struct Split {
   int64_t total, unit, parts;
 };
 
-// Brings the next weights into the L2 cache, evenly over the `steps` that use the present ones.
+// Prefetches the next weights into the L2 cache, evenly over the `steps` that use the current ones.
 class Lookahead {
  public:
   Lookahead(const float* upcoming, int64_t floats, int64_t steps)
@@ -65,7 +67,7 @@ class Lookahead {
   uintptr_t address_, stride_;
 };
 
-// A right operand from its column `first` on.
+// Refers to a packed right operand, from its column `first` on.
 struct Panels {
   const float* data;
   int64_t panel_size, first;
@@ -79,7 +81,8 @@ struct Tile : Simd<kLanes> {
     each([](Floats& sum, int, int) BRIDGE_INLINE { sum = Floats{}; });
   }
 
-  // Adds `left(i, k) * right[k][j]` for `terms` values of k. A lookahead takes a step for each.
+  // Adds `left(i, k) * right[k][j]` for `terms` values of k. This is the micro-kernel. A lookahead
+  // advances once for each k.
   template <typename Left, typename... Ahead>
   BRIDGE_INLINE void add_products(const Left& left, const Panels& right, int64_t terms,
                                   Ahead&... ahead) {
@@ -95,7 +98,8 @@ struct Tile : Simd<kLanes> {
     }
   }
 
-  // Adds the number `left(i)` times the vector at `right(j)`. The last may be a partial one.
+  // Adds the outer product of the scalars `left(i)` and the vectors at `right(j)`. The last vector
+  // has `in_last` elements.
   template <typename Left, typename Right>
   BRIDGE_INLINE void add_outer(const Left& left, const Right& right, int64_t in_last = kLanes) {
     Floats row[kWidth];
@@ -108,7 +112,7 @@ struct Tile : Simd<kLanes> {
     }
   }
 
-  // Calls `visit(sum, row, column)`.
+  // Calls `visit(sum, row, column)` for each vector of the tile.
   template <typename Visit>
   BRIDGE_INLINE void each(const Visit& visit) {
     BRIDGE_UNROLL for (int i = 0; i < kHeight; ++i) {
@@ -128,8 +132,8 @@ BRIDGE_INLINE inline void with_width(int64_t columns, const Body& body) {
   body(Constant<kWidth>());
 }
 
-// Calls `body(tile, row, column)` with empty tiles that cover the rows exactly, and the columns
-// in whole vectors. A few tiles that are one row short spare the slow tiles of a single row.
+// Calls `body(tile, row, column)` with zeroed tiles that cover the rows exactly, and the columns in
+// whole vectors. It uses a few tiles that are one row short to avoid slow single-row tiles.
 template <int kLanes, typename Body>
 BRIDGE_INLINE inline void for_each_tile(int64_t rows, int64_t columns, const Body& body) {
   for (int64_t column = 0; column < columns; column += kVectors<kLanes> * kLanes) {
@@ -147,7 +151,7 @@ BRIDGE_INLINE inline void for_each_tile(int64_t rows, int64_t columns, const Bod
   }
 }
 
-// How many tiles that takes.
+// Returns how many tiles cover that many rows and columns.
 template <int kLanes>
 constexpr int64_t tiles_in(int64_t rows, int64_t columns) {
   return ceil_div(rows, kRows) * ceil_div(columns, kVectors<kLanes> * kLanes);

@@ -1,5 +1,5 @@
-// A 3x3 convolution by Winograd's algorithm, with its epilogue. With the weights mirrored and their
-// channels exchanged, it is the gradient of the input.
+// Implements a 3x3 convolution by Winograd's algorithm, with its epilogue. With the weights
+// mirrored and their channels exchanged, it computes the input gradient.
 #include "cpu/winograd.h"
 
 #include <cmath>
@@ -69,7 +69,8 @@ class Winograd : public Kernel {
   }
 
  private:
-  // To [part][point][panel of outputs][input channel][output], the order in which they are read.
+  // Transforms the weights into the order in which they are read:
+  // [part][point][panel of outputs][input channel][output].
   void transform_weights(const void* from, float* to) const {
     const Split groups = Split::at_most(kPanel, inputs_, kPanel);
     share_tasks(parts_.parts * groups.parts, product(weights_.shape) * 4, [&](Tasks& tasks) {
@@ -154,7 +155,8 @@ class Winograd : public Kernel {
     }
   }
 
-  // Stores a patch. Returns a bit for each vector of outputs that fails the test of its rounding.
+  // Applies the output transform and stores a patch. Returns a bit for each vector of outputs that
+  // fails the rounding test.
   template <int kLanes>
   BRIDGE_INLINE uint32_t finish(void* const* operands, const Patch& patch, const Range& part,
                                 const float* products) const {
@@ -206,7 +208,7 @@ class Winograd : public Kernel {
     }
   }
 
-  // Stores a patch's vector of outputs from `first` on, computed two rows at a time.
+  // Computes a patch's vector of outputs from `first` on by the direct sum, two rows at a time.
   template <int kLanes>
   BRIDGE_INLINE void sum_directly(void* const* operands, const Patch& patch, int64_t first,
                                   const float* filters) const {
@@ -249,7 +251,8 @@ class Winograd : public Kernel {
   std::shared_ptr<const dnnl::memory> packed_;
 };
 
-// In products. Larger patches need fewer, but have more weights to make and to fetch from memory.
+// Estimates the cost of a patch size, in multiplications. Larger patches need fewer, but have more
+// transformed weights to compute and to fetch from memory.
 int64_t estimated_cost(const KernelSpec& spec, int64_t side) {
   constexpr int64_t kToTransformValue = 64, kToFetchWeight = 6, kToMakeWeight = 24;
   const Dims results = spec.operand("out").shape;
@@ -262,7 +265,8 @@ int64_t estimated_cost(const KernelSpec& spec, int64_t side) {
          (inputs * outputs * for_each_weight + (inputs + outputs) * patches * kToTransformValue);
 }
 
-// Weights such as all ones, or a Sobel filter, count things: their sums are expected to be exact.
+// Says whether all weights are multiples of 1/64, like all ones or a Sobel filter. Users expect the
+// sums of such filters to be exact.
 bool are_round_numbers(const Layout& weights) {
   const auto* const first = static_cast<const float*>(weights.constant);
   return std::all_of(first, first + product(weights.shape),

@@ -1,7 +1,7 @@
-// Winograd's algorithm for 3x3 convolutions. A square patch of results with a side of m needs
-// (m + 2)^2 products instead of 9 m^2: one at each of as many points, where the transformed input
-// and weights meet. The sum over channels at a point is a matrix product.
-//
+// Implements the transforms of Winograd's algorithm for 3x3 convolutions. A patch
+// (Winograd's output tile) of m x m results needs (m + 2)^2 products instead of 9 m^2: one
+// at each point, or element, of the transformed input and weights. The sum over channels
+// at a point is a matrix product.
 // Terms from outside a result's window cancel only up to rounding. The kernels therefore test each
 // patch, and compute it again by the direct sum where that rounding could show.
 #pragma once
@@ -29,7 +29,8 @@ struct Factors {
   double at[kHeight][kWidth] = {};
 };
 
-// The three matrices of Toom-Cook multiplication, which evaluates at `nodes` and at infinity.
+// Builds the three matrices of Toom-Cook multiplication, which evaluates at `nodes`
+// and at infinity.
 template <int kSide>
 struct ToomCook {
   static constexpr int kSpan = kSide + 2;
@@ -59,8 +60,9 @@ struct ToomCook {
   Factors<kSide, kSpan> output;
 };
 
-// With a side of 2 a result is as exact as the direct sum, and exact for small whole numbers.
-// With 4, these nodes err a third as much as the usual 1 and 2: by 3e-6 of the largest result.
+// Holds the transforms for one patch size. With a side of 2, a result is as exact as the direct
+// sum, and exact for small integers. With 4, these nodes give a third of the error of the usual 1
+// and 2: 3e-6 of the largest result.
 template <int kSide>
 struct Transforms {
   static constexpr int kSpan = kSide + 2, kPoints = kSpan * kSpan;
@@ -75,7 +77,7 @@ struct Transforms {
   static constexpr auto kOutputAdjoint = kOutput.transposed();
 };
 
-// `kFactors @ square @ kFactors.T`, which reads `square(i, j)` and calls `finish(i, row)`.
+// Computes `kFactors @ square @ kFactors.T`. It reads `square(i, j)` and calls `finish(i, row)`.
 template <const auto& kFactors, typename Square, typename Finish>
 BRIDGE_INLINE inline void transform(const Square& square, const Finish& finish) {
   using Floats = decltype(square(0, 0));
@@ -100,7 +102,7 @@ BRIDGE_INLINE inline void transform(const Square& square, const Finish& finish) 
   }
 }
 
-// The same, stored with `stride` floats from one result to the next.
+// Calls `transform`, and stores its results `stride` floats apart.
 template <const auto& kFactors, int kLanes, typename Square>
 BRIDGE_INLINE inline void transform_to(float* to, int64_t stride, const Square& square) {
   transform<kFactors>(square, [&](int, const auto* row) BRIDGE_INLINE {
@@ -118,13 +120,14 @@ class RoundingTest {
   using Floats = typename S::Floats;
 
  public:
-  // Passes a term through. Terms of one `chain` are added up in turn, and the chains in parallel.
+  // Adds a term's magnitude to the total, and returns the term. Different values of `chain` use
+  // separate accumulators, so that the additions overlap.
   BRIDGE_INLINE Floats term(const Floats& x, int chain) {
     sums_[chain % 2] += S::abs(x);
     return x;
   }
 
-  // `each_result(visit)` calls `visit` with each result that will be used.
+  // Says whether rounding could show. `each_result(visit)` must visit each result that is used.
   template <typename Results>
   BRIDGE_INLINE bool fails(const Results& each_result) const {
     const Floats terms = sums_[0] + sums_[1];
@@ -133,11 +136,11 @@ class RoundingTest {
       const Floats size = S::abs(y);
       least = size < least ? size : least;
     });
-    // One that is lost in the noise may be an exact zero. Terms near overflow, and NaN, fail too.
+    // A result below the noise may be an exact zero. Terms near overflow, and NaN, fail too.
     const Floats noise = terms * kHeadroom * (kNoise / kHeadroom);
     if (S::any(~(least + std::numeric_limits<float>::min() >= noise))) return true;
 
-    // One that is faint in all channels has a far larger pixel beside its window.
+    // A result that is tiny in all channels has a far larger pixel beside its window.
     const Floats faint = terms * kFaint;
     if (S::any(least > faint) || !S::any(noise > std::numeric_limits<float>::min())) return false;
     bool found = false;
@@ -146,20 +149,20 @@ class RoundingTest {
   }
 
  private:
-  // The first two are shares of the terms' total size, of which rounding was seen to reach 1e-7.
+  // kNoise and kFaint are fractions of the terms' total magnitude. Measured rounding reaches 1e-7.
   static constexpr float kNoise = 0x1p-22f, kFaint = 0x1p-10f, kHeadroom = 16;
 
   Floats sums_[2] = {};
 };
 
-// A stride of an odd number of cache lines spreads the points over the cache's sets.
+// Rounds a stride up to an odd number of cache lines, which spreads the points over the cache sets.
 constexpr int64_t spread(int64_t floats) { return (ceil_div(floats, kPanel) | 1) * kPanel; }
 
 struct Patch {
   int64_t image, top, left;
 };
 
-// The patches that cover a batch of results, row by row.
+// Enumerates the patches that cover a batch of results, row by row.
 struct Patches {
   Patches(const Dims& results, int64_t side)
       : side(side),
@@ -174,7 +177,7 @@ struct Patches {
   int64_t side, down, across, count;
 };
 
-// Images with contiguous channels, surrounded by zeros.
+// Reads channels-last images as if they were surrounded by zeros.
 class PaddedImages {
  public:
   PaddedImages(Layout layout, Dims before)

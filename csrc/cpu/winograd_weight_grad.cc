@@ -1,5 +1,5 @@
-// The weight gradient of a 3x3 convolution, by the adjoint of Winograd's algorithm: at each point,
-// the transformed input times the transformed gradient, summed over all patches.
+// Computes the weight gradient of a 3x3 convolution by the adjoint of Winograd's algorithm: at each
+// point, the transformed input times the transformed output gradient, summed over all patches.
 #include "cpu/parallel.h"
 #include "cpu/winograd.h"
 
@@ -35,7 +35,8 @@ class WinogradWeightGradient : public Kernel {
     return (threads_ * kThreadFloats + (shares_.parts - 1) * size_) * sizeof(float);
   }
 
-  // Where there are too few blocks for the threads, each share of the patches has its own result.
+  // Computes the gradient. If there are too few blocks for the threads, the patches are divided
+  // into shares too, whose partial results are then summed.
   void run(void* const* operands, std::byte* scratch) override {
     float* const out = static_cast<float*>(operands[out_.slot]);
     float* const floats = reinterpret_cast<float*>(scratch);

@@ -1,10 +1,10 @@
-// softmax(scale * query @ keys + mask) @ values in bfloat16, with no matrix of scores.
+// Computes softmax(scale * query @ keys + mask) @ values in bfloat16, without storing the scores.
 #include "cudnn/graph.h"
 
 namespace bridge::gpu {
 namespace {
 
-// `[batch, head, position, feature]`, with the heads of a position side by side.
+// Returns a `[batch, head, position, feature]` layout with the heads of a position side by side.
 Layout as_heads(const Layout& layout) { return dense(layout, {0, 2, 1, 3}); }
 
 Layout transposed(Layout keys) {
@@ -32,7 +32,7 @@ class Attention : public GraphKernel {
 
  private:
 #if CUDNN_VERSION >= 92100
-  // `mask` has the shape of the scores, and a stride of 0 along the axes where it repeats.
+  // Adds `mask`, which has the shape of the scores and a stride of 0 along its broadcast axes.
   void add_to_scores(Descriptor& operation, Layout mask) {
     const Layout scores = dense(mask, {0, 1, 2, 3});
     for (size_t axis = 0; axis < mask.shape.size(); ++axis)

@@ -1,4 +1,4 @@
-// Batch norm by the batch's own statistics, and its gradient.
+// Implements batch norm with the batch's own statistics, and its gradient.
 #include "cudnn/graph.h"
 
 namespace bridge::gpu {
@@ -7,7 +7,7 @@ namespace {
 struct Norm : GraphKernel {
   explicit Norm(const KernelSpec& spec) : GraphKernel(spec), x(as_image(spec, spec.operand("x"))) {}
 
-  // cuDNN writes every result, so one that nobody reads goes to scratch memory.
+  // Describes an image. cuDNN writes every result, so one that nobody reads goes to scratch memory.
   Descriptor image(const KernelSpec& spec, const char* name) {
     const std::optional<Layout> given = spec.optional_operand(name);
     return given ? operand(as_image(spec, *given)) : temporary(x);
@@ -23,8 +23,8 @@ struct Norm : GraphKernel {
   const Layout x;
 };
 
-// cuDNN gives the variance only as an update of a running one, and unbiased. Starting from zero,
-// an update by the factor (n - 1) / n is the biased variance.
+// Implements the forward pass. cuDNN gives the variance only as an unbiased update of a running
+// one. Starting from zero, an update by the factor (n - 1) / n is the biased variance.
 struct BatchNorm : Norm {
   explicit BatchNorm(const KernelSpec& spec) : Norm(spec) {
     const double count = product(x.shape) / x.shape[1];
@@ -52,7 +52,7 @@ struct BatchNorm : Norm {
     if (const auto variance = spec.optional_operand("variance")) variance_ = variance->slot;
   }
 
-  // The result starts at zero too, in case an engine updates the running variance where it lies.
+  // Zeroes the variance first, in case an engine updates the running variance in place.
   void launch(void* const* operands, std::byte* scratch) override {
     if (variance_) {
       check(cudaMemsetAsync(operands[*variance_], 0, x.shape[1] * sizeof(float), stream()),

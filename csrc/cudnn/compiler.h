@@ -1,4 +1,4 @@
-// NVRTC, which needs neither a GPU nor a driver.
+// Compiles CUDA source with NVRTC, which needs neither a GPU nor a driver.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace bridge::gpu {
 
-// A cubin. Throws with the compiler's log.
+// Returns a cubin. On failure, throws with the compiler's log.
 std::string compile(const std::string& source, const std::vector<std::string>& options);
 
 std::pair<int, int> nvrtc_version();

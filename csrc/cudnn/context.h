@@ -1,4 +1,4 @@
-// What kernels need of the GPU that they are made for and run on.
+// Defines the stream and library handles that a GPU's kernels share, and the kernels' base class.
 #pragma once
 
 #include <functional>
@@ -9,14 +9,14 @@
 
 namespace bridge::gpu {
 
-// Looks at what a run left in host memory, and throws if the run must have no effect.
+// Inspects what a run left in host memory, and throws if the run must have no effect.
 using Verdict = std::function<void()>;
 
 struct Context {
   // Makes its handles on the calling thread's current GPU.
   Context();
 
-  // The context whose device the calling thread has entered.
+  // Returns the context whose device the calling thread has entered.
   static Context*& current();
 
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) const;
@@ -31,7 +31,7 @@ struct Context {
   bool timed = false;
 };
 
-// Launching only adds work to the stream, so that a CUDA graph can record it.
+// An instance is a kernel that only enqueues work on the stream, so a CUDA graph can capture it.
 class GpuKernel : public Kernel {
  public:
   void run(void* const* operands, std::byte* scratch) final {

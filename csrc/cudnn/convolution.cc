@@ -1,10 +1,11 @@
-// Convolution with its epilogue, and its two gradients. cuDNN infers the groups from the sizes.
+// Implements convolution with its epilogue, and its two gradients. cuDNN infers the groups
+// from the sizes.
 #include "cudnn/graph.h"
 
 namespace bridge::gpu {
 namespace {
 
-// What one of the three operations calls its attributes.
+// Holds cuDNN's attribute names for one of the three operations.
 struct Direction {
   cudnnBackendDescriptorType_t operation;
   Descriptor::Name geometry, input, weight, output, alpha, beta;

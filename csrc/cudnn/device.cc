@@ -30,7 +30,8 @@ void require_gpu(int ordinal) {
   }
 }
 
-// CUDA keeps the current GPU for each thread, and other libraries rely on it too.
+// Selects a GPU for its lifetime. CUDA keeps the current GPU for each thread, and other libraries
+// rely on it too.
 class CurrentGpu {
  public:
   explicit CurrentGpu(int ordinal) : ordinal_(ordinal) {
@@ -46,7 +47,7 @@ class CurrentGpu {
   int previous_ = 0;
 };
 
-// An input or output, and where its copy lies in the device's memory and in the staging area.
+// Locates the copy of an input or output, in both the device's memory and the staging area.
 struct Transfer {
   size_t index, offset, bytes;
 };
@@ -58,7 +59,7 @@ struct GpuDevice::Constants {
   std::vector<void*> addresses;
 };
 
-// What an instance keeps between runs.
+// Holds what an instance keeps between runs.
 struct GpuDevice::Binding {
   std::shared_ptr<Constants> constants;
   std::vector<Transfer> inputs, updates, outputs;  // `updates` are the last of `inputs`
@@ -128,7 +129,8 @@ void GpuDevice::release(void* tensor, size_t bytes) {
   });
 }
 
-// A served model's weights are among them, so all of a plan's instances share one copy.
+// Returns the plan's constants on the GPU. They include a served model's weights, so all of a
+// plan's instances share one copy.
 std::shared_ptr<GpuDevice::Constants> GpuDevice::constants_of(const Plan& plan) {
   for (auto entry = constants_.begin(); entry != constants_.end();) {
     entry = entry->second.expired() ? constants_.erase(entry) : std::next(entry);
@@ -180,8 +182,7 @@ void GpuDevice::run(Instance& instance, const std::vector<void*>& inputs,
   try {
     run_bound(instance, inputs, outputs, seconds);
   } catch (...) {
-    // The instance is about to go, and work in flight may use it. The first error is the one to
-    // see.
+    // Work in flight may use the instance, which is about to die. Only the first error is reported.
     static_cast<void>(cudaStreamSynchronize(context_->stream.get()));
     kept_.clear();
     throw;
@@ -195,7 +196,7 @@ void GpuDevice::run_bound(Instance& instance, const std::vector<void*>& inputs,
   staging_.reserve(binding.transfer_bytes);
   std::byte *const device = memory_.data(), *const staged = staging_.data();
 
-  // Neighbouring tensors cross the bus together.
+  // Adjacent tensors are transferred in one copy.
   size_t begin = 0, end = 0;
   const auto flush = [&](cudaMemcpyKind kind) {
     const bool up = kind == cudaMemcpyHostToDevice;
@@ -246,8 +247,8 @@ void GpuDevice::run_bound(Instance& instance, const std::vector<void*>& inputs,
   for (const auto& [host, at] : returning) std::memcpy(host, staged + at.offset, at.bytes);
 }
 
-// The first run launches step by step, which lets libraries load their code. The second is
-// recorded.
+// Launches the steps. The first run launches them one by one, which lets libraries load their code.
+// The second captures a CUDA graph, which later runs replay.
 void GpuDevice::launch(Binding& binding, const std::function<void()>& steps, bool may_replay) {
   const auto with_verdicts = [&] {
     context_->verdicts.clear();
@@ -262,8 +263,8 @@ void GpuDevice::launch(Binding& binding, const std::function<void()>& steps, boo
   ++replays_;
 }
 
-// Not every library call can be recorded. An error that has another cause comes up again
-// unrecorded.
+// Captures the steps as a CUDA graph, and says whether that worked: not every library call can be
+// captured. An error with another cause recurs when the steps are launched directly.
 bool GpuDevice::record(Binding& binding, const std::function<void()>& steps) {
   const cudaStream_t stream = context_->stream.get();
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "recording a program");

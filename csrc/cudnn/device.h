@@ -1,4 +1,5 @@
-// One GPU, for callers whose tensors are in host memory. Runs take turns on its stream and arena.
+// Runs plans on one GPU, for callers whose tensors are in host memory. Runs take turns on its
+// stream and arena.
 #pragma once
 
 #include <unistd.h>
@@ -18,7 +19,7 @@ class GpuDevice : public Device {
   explicit GpuDevice(int ordinal);
 
   void enter(const std::function<void()>& work) override;
-  // Copies the inputs in, and only once every check has passed, the results and updates out.
+  // Copies the inputs in and runs. Results and updates are copied out only if every check passes.
   void run(Instance& instance, const std::vector<void*>& inputs, const std::vector<void*>& outputs,
            double* seconds) override;
 
@@ -26,8 +27,9 @@ class GpuDevice : public Device {
   int64_t replays() const { return replays_; }
   void load(const std::string& cubin, const std::map<std::string, std::string>& sources_by_name);
 
-  // Until `release`, runs read and update a copy of this tensor on the device, and nothing else may
-  // touch it. A run that fails loses all such copies, which leaves the tensors as they were kept.
+  // Keeps a copy of this tensor on the device, which runs read and update until `release`. Nothing
+  // else may touch the tensor meanwhile. A run that fails loses all such copies, which leaves the
+  // tensors as they were when `keep` was called.
   void keep(void* tensor, size_t bytes);
   void release(void* tensor, size_t bytes);
 

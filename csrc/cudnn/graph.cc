@@ -101,7 +101,7 @@ Descriptor GraphKernel::graph_of(const std::vector<Descriptor>& operations) cons
 void GraphKernel::use(const std::vector<Descriptor>& operations) {
   const Descriptor graph = graph_of(operations);
   std::string refusal = "none is deterministic at this precision";
-  // An offer is no promise, and any that fails leaves the next to be tried.
+  // An engine that the heuristic offers may still fail, and then the next one is tried.
   const auto attempt = [&](const auto& work) {
     try {
       work();
@@ -128,7 +128,7 @@ void GraphKernel::use(const std::vector<Descriptor>& operations) {
   throw std::runtime_error("cuDNN has no engine for it: " + refusal);
 }
 
-// Such engines mix terms from outside a result's window, so an exact zero does not stay one.
+// Says whether an engine mixes in terms from outside a result's window, which spoils exact zeros.
 static bool spreads_rounding(cudnnBackendNumericalNote_t note) {
   return note == CUDNN_NUMERICAL_NOTE_WINOGRAD || note == CUDNN_NUMERICAL_NOTE_FFT;
 }

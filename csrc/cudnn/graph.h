@@ -1,4 +1,4 @@
-// cuDNN's graph API: descriptors, and a kernel that is an operation graph.
+// Wraps cuDNN's graph API: its descriptors, and a kernel that runs an operation graph.
 #pragma once
 
 #include <deque>
@@ -7,7 +7,8 @@
 
 namespace bridge::gpu {
 
-// Set its attributes, then finalize it. Copies share it, and it keeps alive those that it names.
+// Owns a backend descriptor. Set its attributes, then finalize it. Copies share the descriptor, and
+// it keeps alive those that it refers to.
 class Descriptor {
  public:
   using Name = cudnnBackendAttributeName_t;
@@ -57,7 +58,7 @@ class Descriptor {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };
 
-// A subclass describes tensors and operations on them, then calls `use`.
+// Runs an operation graph. A subclass describes tensors and operations on them, then calls `use`.
 class GraphKernel : public GpuKernel {
  public:
   size_t scratch_bytes() const override { return own_bytes_ + workspace_bytes_; }
@@ -67,9 +68,9 @@ class GraphKernel : public GpuKernel {
   explicit GraphKernel(const KernelSpec& spec) : tf32_(spec.setting<int64_t>("tf32")) {}
 
   Descriptor operand(const Layout& layout);
-  // Never stored: it flows from one operation to the next.
+  // Returns a virtual tensor, which flows from one operation to the next and is never stored.
   Descriptor intermediate(const Layout& like);
-  // Stored in scratch memory, and zero when the graph starts.
+  // Returns a tensor in scratch memory, which is zero when the graph starts.
   Descriptor temporary(const Layout& like);
   Descriptor scalar(float value, size_t rank);
   Descriptor graph_of(const std::vector<Descriptor>& operations) const;
@@ -96,20 +97,21 @@ class GraphKernel : public GpuKernel {
   std::string engine_;
 };
 
-// Still to be finalized, as it may get a second operand.
+// Returns a pointwise operation that is not finalized yet, as it may get a second operand.
 Descriptor pointwise(cudnnPointwiseMode_t mode, const Descriptor& x, const Descriptor& y);
 
-// With the strides that `order` gives, from the outermost axis, even to axes of size 1.
+// Returns the layout with dense strides, even on axes of size 1. `order` lists the outermost first.
 Layout dense(Layout layout, const std::vector<size_t>& order);
 
-// cuDNN wants at least two spatial axes, and reads the format off the strides, even where a size
-// of 1 leaves them free. `layout` is dense in the format that the step names.
+// Returns the layout as a cuDNN image. cuDNN wants at least two spatial axes, and infers the format
+// from the strides, even where a size of 1 leaves them free. `layout` must be dense in the format
+// that the step names.
 Layout as_image(const KernelSpec& spec, Layout layout);
 
-// A vector with an entry for each channel, at the rank of `image`.
+// Returns the layout of a vector with an entry for each channel, at the rank of `image`.
 Layout per_channel(const KernelSpec& spec, size_t slot, const Layout& image);
 
-// A step's values for each spatial axis, and `filler` for those that `as_image` adds.
+// Returns a step's values for each spatial axis, and `filler` for the axes that `as_image` adds.
 Dims spatial(const KernelSpec& spec, const std::string& name, int64_t filler);
 
 }  // namespace bridge::gpu

@@ -1,5 +1,5 @@
-// Batched matrix products, with an optional bias and ReLU. cuBLASLt is column-major, and so sees
-// each row-major matrix transposed: it is asked for out' = b' a'.
+// Implements batched matrix products, with an optional bias and ReLU. cuBLASLt is column-major, and
+// so sees each row-major matrix transposed: it is asked for out' = b' a'.
 #include <array>
 
 #include "cudnn/context.h"
@@ -20,7 +20,7 @@ struct BatchAxis {
   std::array<int64_t, kOperands> strides = {};
 };
 
-// Innermost first, merged wherever all operands step through two as one.
+// Returns the batch axes, innermost first, merged wherever all operands step through two as one.
 std::vector<BatchAxis> batch_axes(const Operands& operands) {
   std::vector<BatchAxis> axes(1);
   for (size_t axis = operands[kOut].shape.size() - 2; axis-- > 0;) {
@@ -52,7 +52,7 @@ bool has_dense_rows(const Layout& matrix) {
   return matrix.shape.back() == 1 || matrix.strides.back() == 1;
 }
 
-// The matrix as it lies in memory: each dense line of it is a column to cuBLASLt.
+// Describes the matrix as it is stored: each contiguous row or column is a column to cuBLASLt.
 MatrixLayout as_stored(const Layout& matrix, cudaDataType type, int32_t batch, int64_t stride) {
   const size_t last = matrix.shape.size() - 1;
   const size_t dense = has_dense_rows(matrix) ? last : last - 1, other = 2 * last - 1 - dense;
@@ -144,7 +144,8 @@ class Matmul : public GpuKernel {
     multiply(axes_.size() - 1, at, scratch);
   }
 
-  // cuBLASLt takes one batch axis. Any others, left by broadcasting, are loops here.
+  // Launches the products. cuBLASLt takes one batch axis, so this loops over any others that
+  // broadcasting has left.
   void multiply(size_t axis, std::array<std::byte*, kOperands> at, std::byte* scratch) {
     if (axis == 0) {
       const T one = 1, zero = 0;

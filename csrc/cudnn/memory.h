@@ -1,4 +1,4 @@
-// Memory that CUDA allocates.
+// Owns the device memory and the pinned host memory that CUDA allocates.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ class Memory {
 
   std::byte* data() const { return static_cast<std::byte*>(data_.get()); }
 
-  // Growing loses the contents. The old block goes first, so that both need not fit.
+  // Grows to `bytes`, which loses the contents. The old block is freed first, so both need not fit.
   void reserve(size_t bytes) {
     if (data_ && bytes <= bytes_) return;
     data_.reset();
@@ -34,7 +34,7 @@ struct DeviceMemory : Memory<cudaMalloc, cudaFree> {
   DeviceMemory() : Memory("on the GPU") {}
 };
 
-// Host memory that the GPU can copy to and from by itself.
+// Holds page-locked host memory, which the GPU can copy to and from by DMA.
 struct PinnedMemory : Memory<cudaMallocHost, cudaFreeHost> {
   PinnedMemory() : Memory("of pinned host memory") {}
 };

@@ -1,3 +1,4 @@
+// Defines the `_gpu` extension module: the executor with the GPU device and its kernels.
 #include <cudnn.h>
 #include <pybind11/stl.h>
 

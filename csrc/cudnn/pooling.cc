@@ -1,4 +1,4 @@
-// Pooling, which cuDNN calls resampling. The gradients are generated loops.
+// Implements pooling, which cuDNN calls resampling. The gradients are generated loops.
 #include "cudnn/graph.h"
 
 namespace bridge::gpu {

@@ -22,13 +22,14 @@ class OutOfMemory : public std::bad_alloc {
   std::runtime_error message_;
 };
 
-// `doing` completes "... failed while".
+// Throws if the status is an error. `doing` completes the message "... failed while".
 void check(cudaError_t status, const char* doing);
 void check(cudnnStatus_t status, const char* doing);
 void check(cublasStatus_t status, const char* doing);
 void check(nvrtcResult status, const char* doing);
 
-// The one status that goes unchecked: nothing can be done about it, and at exit it is normal.
+// Destroys a handle and ignores the status: nothing can be done about a failure, which is
+// normal at exit.
 template <auto destroy>
 struct Destroy {
   template <typename Handle>
@@ -40,7 +41,7 @@ struct Destroy {
 template <typename Handle, auto destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
 
-// Owns what `create(&handle, arguments...)` makes.
+// Returns an owner of the handle that `create(&handle, arguments...)` makes.
 template <typename Owner, typename Create, typename... Arguments>
 Owner make(const char* doing, Create create, Arguments... arguments) {
   typename Owner::pointer handle = nullptr;

@@ -11,20 +11,20 @@
 namespace bridge::eager {
 namespace {
 
-// Less than this costs no more in Paddle than a call of the engine does.
+// A trace below both limits costs no more in Paddle than one call of the engine does.
 constexpr size_t kFewestCalls = 12;
 constexpr int64_t kFewestElements = 1 << 16;
 
 constexpr size_t kMostRememberedWords = 1 << 21, kWordsInEntry = 32;
 
-// So many compilations that have not paid off double the sightings that the next one needs.
+// Each time this many compilations have not paid off, the next one needs twice the sightings.
 constexpr size_t kPatience = 48;
 constexpr int64_t kRunsToPayOff = 2;
 
 struct Compiled {
   std::vector<int64_t> structure;
   Variants variants;
-  bool is_closed = false;  // to more variants
+  bool is_closed = false;  // no more variants will be compiled
   uint64_t last_use = 0;
 };
 
@@ -36,7 +36,7 @@ struct Sightings {
 struct Cache {
   std::unordered_map<uint64_t, Compiled> compiled;
   std::unordered_map<uint64_t, Sightings> sightings;
-  std::deque<std::pair<uint64_t, size_t>> arrivals;  // the hash and the words of each of those
+  std::deque<std::pair<uint64_t, size_t>> arrivals;  // each sighting's hash and size in words
   size_t remembered_words = 0;
   size_t sightings_needed = 2;
   uint64_t clock = 0;

@@ -1,4 +1,4 @@
-// The compiled traces, and the counts that decide which others are worth compiling.
+// Caches compiled traces, and counts the sightings that decide which others are worth compiling.
 #pragma once
 
 #include <memory>
@@ -9,11 +9,11 @@
 
 namespace bridge::eager {
 
-// Code for those traces of one structure whose numbers fit its pattern.
+// A variant is compiled code for those traces of one structure whose numbers fit its pattern.
 class Variant {
  public:
   struct Pattern {
-    // For each number, the position of the first that it equals, or -1 if it is as in `constants`.
+    // Each number must equal the one at its position in `sources`, or its constant if that is -1.
     std::vector<int32_t> sources;
     std::vector<int64_t> constants;
     // The code's inputs are buffers, then these sizes as one vector, then each of these scalars.
@@ -21,7 +21,7 @@ class Variant {
     std::vector<std::pair<int32_t, bool>> scalars;  // each with whether it is real
   };
 
-  // The inputs of one run, and the memory that they point to.
+  // Holds the inputs of one run, and the memory that they point to.
   struct Inputs {
     std::vector<Tensor> tensors;
     std::vector<Holder> buffers;
@@ -34,8 +34,8 @@ class Variant {
   bool fits(const std::vector<int64_t>& numbers) const;
   Inputs inputs(const Trace& trace, const std::vector<int64_t>& numbers) const;
 
-  // Returns false if the code was not made for these sizes. Throws if a check fails on the data.
-  // Nothing has been written in either case.
+  // Runs the trace. Returns false if the code was not made for these sizes, and throws if a check
+  // fails on the data. Nothing has been written in either case.
   bool try_run(Trace& trace, const std::vector<int64_t>& numbers) const;
 
   const int64_t id;
@@ -48,7 +48,7 @@ class Variant {
 
 using Variants = std::vector<std::shared_ptr<const Variant>>;
 
-// A trace that has recurred, without its memory.
+// Asks Python to compile a trace that has recurred. It holds none of the trace's memory.
 struct Request {
   Trace trace;
   Signature signature;
@@ -63,13 +63,13 @@ struct Miss {
 
 Variants variants_for(const Signature& signature);
 
-// Counts a trace that no variant could run.
+// Counts a trace that no variant could run, and returns a request if it is time to compile it.
 Miss count_miss(const Trace& trace, const Signature& signature);
 
-// Without a variant, traces of the structure are replayed for good.
+// Stores the result of a request. A null variant stops further compilation of that structure.
 void answer(const Signature& signature, std::shared_ptr<const Variant> variant);
 
-// These take and give the hash of a structure that has been answered.
+// These select and evict a cached structure, which they identify by its hash.
 uint64_t least_recently_used();
 void forget(uint64_t structure);
 

@@ -23,7 +23,8 @@ Recorder* recorder_for(const DenseTensor& tensor) {
   return is_on_host ? Recorder::current() : nullptr;
 }
 
-// This copies each strided operand of a kernel, and whatever a reshape cannot view.
+// Replaces the copy that Paddle makes of a kernel's strided operand, or of a tensor that a
+// reshape cannot view.
 template <phi::DataType dtype>
 void make_contiguous(const Context& context, const DenseTensor& x, DenseTensor* out) {
   static const Kernel& kernel = *kernel_for("contiguous", dtype);
@@ -33,7 +34,7 @@ void make_contiguous(const Context& context, const DenseTensor& x, DenseTensor* 
   dispatch_directly(*recorder, kernel, {&x}, out);
 }
 
-// This sums the gradients that reach one tensor.
+// Replaces the addition with which autograd sums the gradients that reach one tensor.
 template <phi::DataType dtype>
 void accumulate(const Context& context, const DenseTensor& x, const DenseTensor& y,
                 DenseTensor* out) {
@@ -43,7 +44,7 @@ void accumulate(const Context& context, const DenseTensor& x, const DenseTensor&
   dispatch_directly(*recorder, kernel, {&x, &y}, out);
 }
 
-// Kernels copy too, and may hold an address meanwhile. So only this caller's copies are recorded.
+// Only copies by `Tensor::copy_` are recorded. Kernels copy too, but may hold an address meanwhile.
 thread_local bool is_in_tensor_copy = false;
 
 void tensor_copy(void* target, const void* source, const phi::Place& place, bool blocking) {
@@ -77,7 +78,7 @@ void run_assign_to_view(phi::KernelContext* given) {
   kernel_for("strided_copy", from.dtype())->boxed(&context);
 }
 
-// An in-place op on a strided tensor computes into `from`, which this then stores and deletes.
+// Stores `from` in `to` and deletes it. An in-place op on a strided tensor computes into `from`.
 void store_back(Context* context, DenseTensor* from, DenseTensor* to) {
   const bool fits = to && from->dims() == to->dims() && from->dtype() == to->dtype() &&
                     kernel_for("strided_copy", to->dtype());
@@ -87,13 +88,13 @@ void store_back(Context* context, DenseTensor* from, DenseTensor* to) {
   dispatch_directly(*recorder, assign_to_view, {from}, to);
 }
 
-// A custom op may keep the address of a tensor while it calls Paddle's API.
+// Runs a custom op unrecorded, because it may keep a tensor's address while it calls Paddle's API.
 void run_custom_op(const void* op, bool is_forward, bool is_double_grad, void* context) {
   const Suspension suspension;
   stock<run_custom_op>(op, is_forward, is_double_grad, context);
 }
 
-// Libraries in C reach this without any of the Python methods that lend a tensor.
+// Exports a tensor as a loan. C libraries reach this without the Python methods that call `lend`.
 void* to_dlpack(const DenseTensor& tensor, uint64_t flags) {
   return stock<to_dlpack>(lend(tensor), flags);
 }
@@ -111,7 +112,7 @@ class Redirections {
     }
   }
 
-  // `code` is the type's mangled name.
+  // Redirects the contiguous copy of one type, whose mangled name is `code`.
   template <phi::DataType dtype>
   void add_copies(const std::string& code) {
     add<make_contiguous<dtype>>(kPhi, "_ZN3phi16ContiguousKernelI" + code +

@@ -1,4 +1,5 @@
-// Autograd and the eager API call a few functions by symbol, and not through the kernel table.
+// Intercepts the few functions that autograd and the eager API call by symbol, and not through
+// the kernel table.
 #pragma once
 
 #include <string>
@@ -8,7 +9,8 @@
 
 namespace bridge::eager {
 
-// Adds the kernels that it makes up. Returns the first symbol that could not be redirected, if any.
+// Redirects the calls, and appends the synthetic kernels that represent them. Returns the first
+// symbol that could not be redirected, or an empty string.
 std::string redirect_direct_calls(std::vector<Kernel*>& kernels);
 
 }  // namespace bridge::eager

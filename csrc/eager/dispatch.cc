@@ -9,7 +9,7 @@ namespace {
 using phi::DataType;
 using phi::DenseTensor;
 
-// Such tensors are shapes, axes and rates, which Paddle itself is likely to read next.
+// Tensors this small are shapes, axes and rates, which Paddle itself is likely to read next.
 constexpr int64_t kTinyElements = 8;
 
 bool is_supported(const DenseTensor& tensor) {
@@ -45,7 +45,7 @@ bool is_within_its_memory(const DenseTensor& tensor) {
   return view.reach() * phi::SizeOf(view.dtype) <= tensor.Holder()->size();
 }
 
-// The traces that have to run before the call can.
+// Returns the threads whose traces have to run before the call can.
 Threads conflicts(const Arguments& arguments) {
   Threads threads = 0;
   for (const DenseTensor* input : arguments.inputs) {
@@ -58,7 +58,7 @@ Threads conflicts(const Arguments& arguments) {
   return threads;
 }
 
-std::optional<Reason> obstacle(const Kernel& kernel, const Arguments& arguments) {
+std::optional<Reason> why_unsupported(const Kernel& kernel, const Arguments& arguments) {
   if (kernel.kind != Kernel::Kind::kRecordable) return Reason::kNoTranslator;
   const auto& attributes = arguments.attributes;
   if (!arguments.is_understood || arguments.sparse_output ||
@@ -84,9 +84,9 @@ std::optional<Reason> obstacle(const Kernel& kernel, const Arguments& arguments)
     const Memory* const memory = Memory::of(*output);
     if (!memory || memory->is_exposed()) return Reason::kSharedMemory;
     if (!is_supported(*output) || !is_within_its_memory(*output)) return Reason::kType;
-    // Paddle's own kernels take no notice of a result's strides.
+    // Paddle's own kernels ignore a result's strides.
     if (kernel.stock && !output->meta().is_contiguous()) return Reason::kType;
-    // The engine would write all of the memory, such as a whole cache for one new row.
+    // The engine would rewrite the whole buffer, such as a whole cache for one new row.
     const bool is_part = output->numel() * phi::SizeOf(output->dtype()) * 4 < memory->size();
     is_small_write |= (is_part || kernel.writes_a_part) && !memory->writers;
   }
@@ -142,8 +142,8 @@ void record_or_run(Recorder& recorder, const Kernel& kernel, Arguments& argument
   adopt(arguments.inputs);
   adopt(arguments.outputs);
   const auto run = [&](Reason reason) { run_at_once(recorder, kernel, arguments, reason, stock); };
-  // Whether these two apply depends on what is pending, so such calls are vetted all the same.
-  const std::optional<Reason> reason = obstacle(kernel, arguments);
+  // These two reasons depend on what is pending, so such calls are still vetted.
+  const std::optional<Reason> reason = why_unsupported(kernel, arguments);
   if (reason && reason != Reason::kTiny && reason != Reason::kSmallWrite) return run(*reason);
 
   const Kind kind = kind_of(kernel, arguments, settings.id);
@@ -155,7 +155,7 @@ void record_or_run(Recorder& recorder, const Kernel& kernel, Arguments& argument
     return vetting.conclude(kind);
   }
   if (reason) return run(*reason);
-  if (verdict->obstacle) return run(*verdict->obstacle);
+  if (verdict->unsupported_reason) return run(*verdict->unsupported_reason);
   if (!can_be_promised(kernel, arguments, *verdict)) return run(Reason::kIrregular);
   const Indices indices =
       kernel.check_indices ? kernel.check_indices(kernel, arguments) : Indices::kValid;

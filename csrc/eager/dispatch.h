@@ -7,7 +7,7 @@ namespace bridge::eager {
 
 void dispatch(const Kernel& kernel, const Frame& frame);
 
-// Is for a call without attributes that did not come through the kernel table.
+// Dispatches a call without attributes that did not come through the kernel table.
 void dispatch_directly(Recorder& recorder, const Kernel& kernel,
                        std::initializer_list<const phi::DenseTensor*> operands,
                        phi::DenseTensor* result);

@@ -1,5 +1,4 @@
-// The half of the recorder that runs a trace: as compiled code if there is any, or else as a
-// replay.
+// Implements flushing, which runs a trace: as compiled code if there is any, or else as a replay.
 #include "eager/recorder.h"
 #include "eager/statistics.h"
 

@@ -1,12 +1,12 @@
-// What the recorder asks of Python. Each of these takes the GIL, so no lock may be held, and none
-// is called from the barrier.
+// Declares what the recorder asks of Python. Each callback takes the GIL, so no lock may be held,
+// and none is called from the barrier.
 #pragma once
 
 #include "eager/cache.h"
 
 namespace bridge::eager {
 
-// A trace that was replayed so that the engine can be compared with it.
+// Holds a trace that was replayed, so that the engine's results can be compared with Paddle's.
 struct Comparison {
   std::shared_ptr<const Variant> variant;
   Signature signature;
@@ -22,13 +22,13 @@ bool holds_gil();
 // barrier may call it on a thread that holds the GIL already.
 std::string users_line();
 
-// Sets what Python knows of the kernel.
+// Fills in the fields of the kernel that Python derives from its translator.
 void classify(const Kernel& kernel);
 
 void compile(Request request);
 void compare(Comparison comparison);
 
-// Tells that a kernel that cannot be recorded has split a trace in strict mode.
+// Reports that, in strict mode, a kernel that cannot be recorded has split a trace.
 void object_to(const Kernel& kernel);
 
 }  // namespace host

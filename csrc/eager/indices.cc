@@ -10,7 +10,7 @@ namespace {
 
 using phi::DenseTensor;
 
-// `is_valid` is given each element and its position. A tensor that holds no integers is valid.
+// Calls `is_valid` with each element and its position. A tensor that holds no integers is valid.
 template <typename Predicate>
 Indices all_of(const DenseTensor& tensor, Predicate is_valid) {
   const bool is_wide = tensor.dtype() == phi::DataType::INT64;
@@ -54,7 +54,7 @@ Indices by_coordinates(const Kernel&, const Arguments& call) {
   });
 }
 
-// The operands from the second on are a list with an index for each of these sizes.
+// Checks the second operand, a list with one index tensor for each of these sizes.
 Indices by_axes(const Arguments& call, const std::vector<int64_t>& sizes) {
   Indices worst = Indices::kValid;
   for (uint32_t axis = 0; axis < call.slots[1] && worst != Indices::kInvalid; ++axis) {

@@ -8,7 +8,7 @@
 #include <array>
 #include <cstring>
 
-// Each stub notes its number, and the common part lays the registers out as a Frame.
+// Each stub loads its number, and the common code saves the argument registers as a Frame.
 asm(R"(
   .pushsection .text
   .balign 16
@@ -85,7 +85,8 @@ int redirect_in(dl_phdr_info* module, size_t, void* data) {
 
 }  // namespace
 
-// The callee ignores the registers and the stack words that its signature lacks.
+// Calls the function with every argument register and a fixed block of stack words. The callee
+// ignores those that its signature lacks.
 void Frame::forward_to(void* function, size_t stack_words) const {
   struct {
     uint64_t words[kMostStackWords];

@@ -1,4 +1,4 @@
-// The three ways in which the recorder gets between Paddle and its own code, on x86-64 Linux.
+// Intercepts Paddle's calls on x86-64 Linux, with stubs, PLT redirection and vtable patching.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 namespace bridge::eager {
 
-// The arguments of a call of any signature, where the System V convention puts them.
+// Holds the arguments of a call of any signature, where the System V convention puts them.
 struct Frame {
   static constexpr size_t kIntegerRegisters = 6, kRealRegisters = 8, kMostStackWords = 48;
 
@@ -19,7 +19,7 @@ struct Frame {
   void forward_to(void* function, size_t stack_words) const;
 };
 
-// Reads the arguments of a frame in order. A class that is not trivial comes as its address.
+// Reads the arguments of a frame in order. A non-trivial class is passed as its address.
 class FrameReader {
  public:
   explicit FrameReader(const Frame& frame) : frame_(frame) {}
@@ -46,7 +46,7 @@ constexpr size_t kStubCount = 8192;
 // Returns a function of any signature, which calls `bridge_enter_stub` with this number.
 void* stub(size_t number);
 
-// Has a library's calls of a symbol go to `target`. Returns false if it makes none through its PLT.
+// Redirects a library's calls of a symbol to `target`. Returns false if its PLT has no such entry.
 bool redirect_calls(std::string_view library, std::string_view symbol, void* target);
 
 // Overwrites a pointer in memory that may be read-only, such as an entry of a vtable.

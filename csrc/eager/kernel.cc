@@ -35,7 +35,7 @@ bool is_floating(AttributeType type) {
   return type == AttributeType::FLOAT32 || type == AttributeType::FLOAT64;
 }
 
-// A value fills the low bytes of its register, and the rest is arbitrary.
+// Extracts a value from the low bytes of its register. The other bytes are arbitrary.
 template <typename T>
 T from_word(uint64_t word) {
   T value;

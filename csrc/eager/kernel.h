@@ -1,5 +1,4 @@
-// What the recorder knows of one of Paddle's CPU kernels, and a call's arguments as Paddle gave
-// them.
+// Describes Paddle's CPU kernels to the recorder, and holds a call's arguments as Paddle gave them.
 #pragma once
 
 #include <array>
@@ -19,7 +18,7 @@ class SelectedRows;
 
 namespace bridge::eager {
 
-// Why a call was run by Paddle's own kernel. The names are in `module.cc`.
+// Says why a call was run by Paddle's own kernel. The messages are in `module.cc`.
 enum class Reason {
   kNoTranslator,
   kType,
@@ -38,7 +37,7 @@ enum class Reason {
   kCount
 };
 
-// How an attribute may differ between two calls that share their compiled code.
+// Says how an attribute may differ between two calls that share their compiled code.
 enum class Varies { kNever, kAsSize, kAsNumber };
 
 enum class Indices { kValid, kInvalid, kPending };
@@ -63,24 +62,24 @@ struct Kernel {
   size_t stack_words = 0;
   phi::KernelFn boxed;  // the same, for a replay
 
-  // Python sets these on the first call, by the kernel's translator.
+  // Python sets these on the first call, from the kernel's translator.
   std::atomic<bool> is_classified = false;
   Kind kind = Kind::kOpaque;
   std::vector<std::string> attribute_names;
   std::vector<Varies> varies;
-  bool applies_weight = false;  // which is its second operand
-  bool makes_image = false;     // as its first result, which the engine has channels-last
-  bool writes_a_part = false;   // in place, and so at far less cost than a copy
+  bool applies_weight = false;  // its second operand is a weight
+  bool makes_image = false;     // its first result is channels-last in the engine
+  bool writes_a_part = false;   // it updates part of a tensor in place, far cheaper than a copy
   bool is_gradient = false;
 
-  // Looks at the data on which the kernel would fail. See `indices.h`.
+  // Checks the data on which the kernel could fail. See `indices.h`.
   Indices (*check_indices)(const Kernel&, const Arguments&) = nullptr;
-  // The next three are for the kernels in `special.h`. This does what cannot wait for the trace,
-  // such as drawing random numbers, and returns a bit for each result that it has seen to.
+  // Does what cannot wait for the trace, such as drawing random numbers, and returns a bit for each
+  // result that it has handled. This hook and the next two are set by `special.h`.
   uint64_t (*prepare)(Recorder&, Arguments&, Call&) = nullptr;
-  // This comes before Paddle's own kernel, and makes the operands that only that one needs.
+  // Runs before Paddle's own kernel, and makes the operands that only that kernel needs.
   void (*complete_operands)(const Arguments&) = nullptr;
-  // This comes first of all. It may change the arguments, or record other calls and return true.
+  // Runs before all else. It may change the arguments, or record other calls and return true.
   bool (*take_over)(Recorder&, const Kernel&, Arguments&) = nullptr;
 
   mutable std::array<std::atomic<int64_t>, static_cast<size_t>(Reason::kCount)> left_to_paddle{};
@@ -94,7 +93,7 @@ struct Arguments {
   std::vector<phi::Attribute> attributes;
   const phi::SelectedRows* sparse_input = nullptr;  // its values are among the inputs
   phi::SelectedRows* sparse_output = nullptr;
-  bool is_understood = true;  // there is nothing but the above
+  bool is_understood = true;  // every argument fits the fields above
 
   Arguments() = default;
   Arguments(const Kernel& kernel, const Frame& frame);

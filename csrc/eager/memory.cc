@@ -15,7 +15,8 @@ constexpr uint64_t kExposed = ~uint64_t{0};  // an allocation's id is otherwise 
 
 thread_local bool only_reading = false;
 
-// NumPy's, DLPack's and shared memory have other types, and their owners know no barrier.
+// Says whether Paddle or the engine allocated the memory. NumPy's, DLPack's and shared memory have
+// other types, and their owners bypass the barrier.
 bool is_paddles_own(const phi::Allocation& allocation) {
   static const phi::Allocation& sample = **new Holder(allocate(1));
   return (typeid(allocation) == typeid(sample) || OutputPool::made(allocation)) &&
@@ -108,7 +109,7 @@ Holder Memory::row_major() const {
   return contents_.bytes;
 }
 
-// Someone may have the address of row-major contents, so those stay where they are.
+// Transposes into a copy if needed, because someone may hold the address of row-major contents.
 Holder Memory::channels_last() const {
   const auto [bytes, is_ready] = contents();
   const phi::DDim& shape = *image;

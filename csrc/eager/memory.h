@@ -1,5 +1,5 @@
-// Tensor memory behind a barrier. Every read or write of a tensor's bytes starts with the virtual
-// `Allocation::ptr()`, so that is where recorded work is made to happen first.
+// Puts tensor memory behind the barrier. Every read or write of a tensor's bytes starts with the
+// virtual `Allocation::ptr()`, so that is where any pending trace that uses them is run.
 #pragma once
 
 #include <atomic>
@@ -37,12 +37,12 @@ class Memory final : public phi::Allocation {
   // Returns null if the tensor's memory is of another kind.
   static Memory* of(const phi::DenseTensor& tensor);
 
-  // Also puts Paddle's own memory behind the barrier, provided that nobody else holds it.
+  // Works like `of`, but first puts Paddle's own memory behind the barrier if nobody else holds it.
   static Memory* adopt(const phi::DenseTensor& tensor);
 
   void* ptr() const noexcept override;
 
-  // These bypass the barrier.
+  // These accessors bypass the barrier.
   Holder row_major() const;
   Holder channels_last() const;  // may be a copy
   Contents contents() const;
@@ -50,10 +50,10 @@ class Memory final : public phi::Allocation {
 
   bool is_idle() const { return !(readers | writers); }
 
-  // Whether someone has its address, and so can reach it without the barrier.
+  // Says whether someone has its address, and so can reach it without the barrier.
   bool is_exposed() const;
 
-  std::atomic<Threads> readers = 0, writers = 0;  // whose traces use it
+  std::atomic<Threads> readers = 0, writers = 0;  // the threads whose traces use it
   std::atomic<int> loans = 0;
   bool is_computed = false;        // it began as the result of a recorded call
   std::optional<phi::DDim> image;  // its shape, if the engine prefers to keep it channels-last
@@ -64,7 +64,7 @@ class Memory final : public phi::Allocation {
   mutable std::atomic<void*> address_ = nullptr;  // of the contents, while they are row-major
 };
 
-// While one lives, this thread promises to write no memory that a trace reads.
+// Promises, for its lifetime, that this thread writes no memory that a trace reads.
 class OnlyReading {
  public:
   OnlyReading();
@@ -74,10 +74,11 @@ class OnlyReading {
   const bool before_;
 };
 
-// Returns a tensor on the same bytes. They count as exposed until its holder dies.
+// Returns a loan: a tensor on the same bytes, for code that bypasses the barrier, such as NumPy.
+// The bytes count as exposed until the loan's holder dies.
 phi::DenseTensor lend(const phi::DenseTensor& tensor);
 
-// Notes that the address of the tensor's bytes has been given away for good.
+// Notes that the address of the tensor's bytes has been given away permanently.
 void expose(const phi::DenseTensor& tensor);
 
 }  // namespace bridge::eager

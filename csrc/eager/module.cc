@@ -1,4 +1,4 @@
-// The recorder as Python sees it. `frontend/eager/native.py` is its only user.
+// Implements the recorder's Python bindings.
 #include "eager/module.h"
 
 #include <pybind11/stl.h>
@@ -31,7 +31,7 @@ const char* const kReasons[] = {"there is no translator for it",
                                 "FLAGS_bridge_check gives Paddle's results"};
 static_assert(std::size(kReasons) == static_cast<size_t>(Reason::kCount));
 
-// Paddle's pybind11 shares no types with ours, but lays out its objects in the same way.
+// Unwraps a tensor by hand: Paddle's pybind11 shares no types with ours, but has the same layout.
 phi::DenseTensor& as_dense(py::handle object) {
   const auto* instance = reinterpret_cast<const py::detail::instance*>(object.ptr());
   return *static_cast<phi::DenseTensor*>(instance->simple_value_holder[0]);
@@ -43,7 +43,7 @@ phi::DenseTensor& as_dense(py::handle object) {
   throw std::runtime_error(message);
 }
 
-// Runs these threads' traces, and raises whatever this thread has not been told yet.
+// Runs these threads' traces, and raises any error that is pending for this thread.
 void settle(Threads threads, const std::string& cause) {
   Recorder* const recorder = Suspension::depth ? nullptr : Recorder::of_this_thread();
   if (!recorder) return;
@@ -63,7 +63,7 @@ void flush(const std::string& cause) {
   if (const Recorder* recorder = Recorder::of_this_thread()) settle(recorder->bit(), cause);
 }
 
-// Calls a method that copies from the tensor.
+// Calls a method that copies from the tensor, after running the traces that write it.
 py::object read(const py::function& method, const paddle::Tensor& tensor, const py::args& args,
                 const py::kwargs& kwargs) {
   const Memory* const memory = tensor.is_dense_tensor() ? Memory::of(dense(tensor)) : nullptr;

@@ -1,3 +1,4 @@
+// Declares the function that adds the recorder to a Python module.
 #pragma once
 
 #include <pybind11/pybind11.h>

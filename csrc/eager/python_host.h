@@ -1,4 +1,4 @@
-// Connects `host.h` to the Python object that answers for it.
+// Implements `host.h` by calling the methods of a Python object.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -8,7 +8,7 @@
 
 namespace bridge::eager::host {
 
-// Code in the folders is not the user's.
+// Sets that object. Code in `framework_folders` does not count as the user's.
 void connect(pybind11::object callbacks, std::vector<std::string> framework_folders);
 
 // Raises the exception of a callback, which could not travel through Paddle's own frames.

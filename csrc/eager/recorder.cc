@@ -13,7 +13,7 @@ COMMON_DECLARE_bool(use_onednn);
 namespace bridge::eager {
 namespace {
 
-// A trace of this many calls is cut where it starts to repeat, and one of the most calls anywhere.
+// A trace is cut where it starts to repeat once it has kManyCalls, and anywhere at kMostCalls.
 constexpr size_t kManyCalls = 1024, kMostCalls = 16384;
 constexpr uint32_t kUsesInLoop = 32;
 constexpr size_t kMostHeldBytes = size_t{128} << 20;  // of fed data that only the trace still holds
@@ -33,10 +33,10 @@ class Lease {
     recorder = recorders[number];
     taken |= recorder->bit();
     lock.unlock();
-    recorder->take_failure();  // of an earlier thread, whose results still tell whoever reads them
+    recorder->take_failure();  // drops an earlier thread's, whose results still raise when read
   }
 
-  // The trace stays pending, as the libraries' own state for this thread may be gone already.
+  // Leaves the trace pending, as the libraries' own state for this thread may be gone already.
   ~Lease() {
     if (!recorder) return;
     const auto lock = lock_shared_state();
@@ -46,7 +46,8 @@ class Lease {
   Recorder* recorder = nullptr;
 };
 
-// Cutting such a trace costs little. One that waits for its backward pass has saved too much.
+// Says whether few of the trace's results are live, so that cutting it costs little. A trace that
+// waits for its backward pass has saved too many.
 bool is_mostly_dead(const Trace& trace) {
   size_t made = 0, live = 0;
   for (const Buffer& buffer : trace.buffers) {
@@ -56,7 +57,7 @@ bool is_mostly_dead(const Trace& trace) {
   return live * 4 <= made;
 }
 
-// Whoever shares the memory could change it unseen before the trace runs.
+// Copies a tensor whose memory is shared, and so could change unseen before the trace runs.
 phi::DenseTensor snapshot(const phi::DenseTensor& tensor) {
   const View view(0, tensor);
   const size_t bytes = (view.reach() - view.offset) * phi::SizeOf(view.dtype);
@@ -130,12 +131,13 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
   return true;
 }
 
-// A loop that reads nothing is cut at the same place in each round, so that its traces recur.
+// Says whether to end the trace before this call. A loop that reads no result is cut at the same
+// place in each iteration, so that its traces recur.
 bool Recorder::is_time_to_cut(const Kernel& kernel, const Arguments& arguments) {
   const std::lock_guard lock(mutex_);
   const size_t length = trace_.calls.size();
   if (const Memory* weight = kernel.applies_weight ? Memory::of(*arguments.inputs[1]) : nullptr) {
-    // Its call may not have been recorded after all, or its model may have been discarded since.
+    // The first weight's call may not have been recorded, or its model may have been discarded.
     const auto first = buffer_numbers_.find(first_weight_.second);
     if (first == buffer_numbers_.end() || trace_.buffers[first->second].memory.use_count() == 1) {
       first_weight_ = {};
@@ -210,7 +212,8 @@ int Recorder::buffer_for(const phi::DenseTensor& tensor, bool is_new) {
   return entry->second;
 }
 
-// Another thread may have held its lock, though only to find that it was not to record.
+// Drops the other threads' recorders. Such a thread may have held its recorder's lock at the fork,
+// though only to find that it must not record.
 void after_fork_in_child() {
   Recorder* const own = Recorder::of_this_thread();
   for (auto& recorder : recorders) {

@@ -11,7 +11,7 @@
 
 namespace bridge::eager {
 
-// While one lives, this thread's kernels run as if there were no recorder.
+// Suspends recording on this thread for its lifetime.
 class Suspension {
  public:
   Suspension() { ++depth; }
@@ -22,29 +22,29 @@ class Suspension {
 
 class Recorder {
  public:
-  // Returns null for a thread that may not record at the moment.
+  // Returns this thread's recorder, or null if the thread may not record at the moment.
   static Recorder* current();
 
-  // Returns null for a thread that is not Python's, or if there are too many.
+  // Returns this thread's recorder, or null if it is not a Python thread or there are too many.
   static Recorder* of_this_thread();
 
-  // Returns null if no thread has had that number.
+  // Returns the recorder with that number, or null if no thread has had it.
   static Recorder* numbered(int number);
 
   explicit Recorder(Threads bit) : bit_(bit) {}
 
-  // Returns false if the call must run at once after all. Otherwise its results are now pending.
+  // Records the call and makes its results pending. Returns false if it must run at once after all.
   bool record(const Kernel& kernel, Arguments& arguments, uint64_t kind, const Verdict& verdict,
               bool may_fail);
 
-  // These two are for a kernel's `prepare`. This makes an operand that the kernel itself lacks.
+  // Adds an operand that the kernel itself lacks. This and `copy` are for a kernel's `prepare`.
   View extra(const phi::DenseTensor& tensor);
-  // This records a copy into a new tensor, as a part of a call of that kind.
+  // Records a copy into a new tensor, as part of a call of that kind.
   void copy(const phi::DenseTensor& from, phi::DenseTensor& to, uint64_t kind);
 
-  // The rest are for safe points, where Python may be called.
+  // The remaining methods are for safe points, where Python may be called.
 
-  // Runs the traces of these threads, having compiled this thread's own if it is time to.
+  // `flush` runs the traces of these threads. It first compiles this thread's own, if that is due.
   enum Recurrence { kMayRecur, kWillNotRecur };
   void flush(Threads threads, const std::string& cause, Recurrence recurrence = kMayRecur);
 
@@ -70,13 +70,13 @@ class Recorder {
   void reset();
 
   const Threads bit_;
-  std::mutex mutex_;  // over all below, as any thread may flush this one's trace
+  std::mutex mutex_;  // guards all below, as any thread may flush this one's trace
   Trace trace_;
   std::unordered_map<const Memory*, int> buffer_numbers_;
   std::pair<const Kernel*, const Memory*> first_weight_;
   size_t newly_held_bytes_ = 0;
 
-  // What waits for a safe point.
+  // These hold the work that waits for a safe point.
   std::atomic<bool> is_behind_ = false;
   std::vector<Request> requests_;
   std::vector<Comparison> comparisons_;
@@ -84,7 +84,7 @@ class Recorder {
   std::optional<Failure> failure_;
 };
 
-// These need no Python, and may be called on any thread.
+// These run pending traces without Python, and may be called on any thread.
 void flush_at_barrier(Threads threads) noexcept;
 void flush_all();
 

@@ -53,7 +53,7 @@ class CallReplay {
   }
 
  private:
-  // As in Paddle, a new result has no memory yet.
+  // Makes the tensor for one of the call's views. As in Paddle, a new result has no memory yet.
   DenseTensor* tensor_for(size_t position) {
     const View& view = call_.views[position];
     if (view.buffer == View::kAbsent) return nullptr;
@@ -113,7 +113,8 @@ std::optional<Failure> run(const Call& call, const std::vector<Buffer>& buffers)
   }
 }
 
-// What does not depend on the failure is still made, such as an optimizer's first state.
+// Says whether a call after a failure reads a failed result or overwrites older memory. Other calls
+// still run, such as those that make an optimizer's initial state.
 bool must_be_skipped(const Call& call, const std::vector<Buffer>& buffers) {
   for (size_t i = 0; i < call.views.size(); ++i) {
     if (call.views[i].buffer < 0) continue;

@@ -1,4 +1,4 @@
-// Runs a trace with Paddle's own kernels.
+// Replays a trace: runs it with Paddle's own kernels.
 #pragma once
 
 #include <optional>
@@ -13,14 +13,14 @@ struct Failure {
   std::string message;
 };
 
-// Is given each call before and after it runs, when its buffers hold its operands and its results.
+// Is called before and after each call, when its buffers hold its operands and then its results.
 using Observer = std::function<void(const Call& call, bool has_run)>;
 
-// Stops at an error as a script would: no older memory is written after it. A result that depends
-// on the failed call holds zeros.
+// Runs the trace, and stops at an error as a script would: no older memory is written after it. A
+// result that depends on the failed call holds zeros.
 std::optional<Failure> replay(Trace& trace, const Observer& observe = {});
 
-// Sets Paddle's generator back for a while, for a call that has drawn its numbers already.
+// Rewinds Paddle's generator for its lifetime, for a call that has drawn its numbers already.
 class RewoundGenerator {
  public:
   explicit RewoundGenerator(const std::shared_ptr<const std::mt19937_64>& earlier);

@@ -1,4 +1,4 @@
-// The names of a kernel's parameters, which Paddle keeps with the op that calls it.
+// Looks up the names of a kernel's parameters, which Paddle keeps with the op that calls it.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace bridge::eager {
 
-// The kernel's name, its operands and attributes, and its results.
+// Holds the names of the kernel, of its operands and attributes, and of its results.
 using Schema = std::tuple<std::string, std::vector<std::string>, std::vector<std::string>>;
 
 std::optional<Schema> schema_of(const std::string& op);

@@ -1,4 +1,4 @@
-// The recorder's switches, which Python sets.
+// Holds the recorder's switches, which Python sets.
 #pragma once
 
 #include <atomic>
@@ -8,8 +8,8 @@ namespace bridge::eager {
 
 struct Settings {
   std::atomic<bool> is_on = false, is_checking = false, is_strict = false;
-  std::atomic<int64_t> id = 0;  // differs wherever compiled code would
-  std::atomic<int> forks = 0;   // that are under way
+  std::atomic<int64_t> id = 0;  // differs between settings that compile differently
+  std::atomic<int> forks = 0;   // the number of forks in progress
   // Tests set this, so that even the smallest work reaches the engine.
   std::atomic<bool> ignores_costs = false;
 };

@@ -25,8 +25,8 @@ T* make_now(DenseTensor& tensor, DataType dtype, const phi::DDim& dims) {
   return static_cast<T*>(tensor.Holder()->ptr());
 }
 
-// Drawing now keeps the generator where stock Paddle would have it. To the engine, the mask is then
-// just an input.
+// Draws a dropout mask now, which keeps the generator where stock Paddle would have it. To the
+// engine, the mask is then just an input.
 void draw_now(Recorder& recorder, Call& call, DenseTensor& mask, phi::DDim dims, const Draw& draw) {
   uint8_t* const kept = make_now<uint8_t>(mask, DataType::UINT8, dims);
   if (draw.probability == 1) {
@@ -86,7 +86,7 @@ uint64_t prepare_rnn_grad(Recorder&, Arguments& arguments, Call& call) {
   return 0;
 }
 
-// Paddle's gradient kernel does need the reserve, so the forward pass is repeated for it.
+// Repeats the forward pass to make the reserve, which Paddle's own gradient kernel does need.
 void make_reserve(const Arguments& arguments) {
   DenseTensor& reserve = in_slot(arguments, kReserve);
   if (has_bytes(&reserve)) return;
@@ -113,8 +113,8 @@ void make_reserve(const Arguments& arguments) {
   reserve.ShareDataWith(made);
 }
 
-// Outside training the running statistics are results in name only. Were they taken for written,
-// threads that share a model would end each other's traces.
+// Removes the running statistics from the results outside training, where they do not change. If
+// they counted as written, threads that share a model would flush each other's traces.
 void drop_unchanged_statistics(const Kernel& kernel, Arguments& arguments) {
   const auto flag = [&](std::string_view name) { return arguments.number(kernel, name) != 0; };
   if (!flag("use_global_stats") && (!flag("is_test") || flag("trainable_statistics"))) return;
@@ -123,8 +123,9 @@ void drop_unchanged_statistics(const Kernel& kernel, Arguments& arguments) {
   arguments.outputs[1] = arguments.outputs[2] = &unwritten;
 }
 
-// Paddle's kernel saves its operands transposed, in shapes that are known only afterwards. A
-// recorded call saves plain copies instead, and marks them by a flag that means nothing on the CPU.
+// Returns the flag that says how an einsum saved an operand. Paddle's kernel saves it transposed,
+// in a shape that is known only afterwards. A recorded call saves a plain copy instead, and marks
+// that by clearing `use_gpudnn`, which means nothing on the CPU.
 bool& is_in_paddles_form(const DenseTensor& saved) { return meta_of(saved).use_gpudnn; }
 
 uint64_t prepare_einsum(Recorder& recorder, Arguments& arguments, Call& call) {
@@ -140,7 +141,7 @@ uint64_t prepare_einsum(Recorder& recorder, Arguments& arguments, Call& call) {
   return seen_to;
 }
 
-// With nothing saved, the gradient's kernel reads the operands themselves.
+// Moves the plain copies back to the operands, which the gradient kernel reads if nothing is saved.
 void restore_einsum_operands(const Arguments& arguments) {
   for (size_t i = 0, count = arguments.slots[0]; i < std::min<size_t>(count, arguments.slots[1]);
        ++i) {
@@ -151,7 +152,8 @@ void restore_einsum_operands(const Arguments& arguments) {
   }
 }
 
-// No barrier guards the rows of a sparse tensor, so they are set now. Its values are a copy.
+// Records a sparse embedding gradient, whose values are a copy of the output gradient. No barrier
+// guards the row indices of a sparse tensor, so they are set now.
 bool record_sparse_embedding_grad(Recorder& recorder, const Kernel&, Arguments& arguments) {
   const DenseTensor &ids = *arguments.inputs[0], &table = *arguments.inputs[1];
   const Memory* const memory = Memory::of(ids);
@@ -179,7 +181,8 @@ bool record_sparse_embedding_grad(Recorder& recorder, const Kernel&, Arguments& 
   return true;
 }
 
-// A row may come several times. The engine is told where each comes first, to sum its values there.
+// Adds the row indices as operands. A row may occur several times, so the engine is also told where
+// each occurs first, and sums its values there.
 uint64_t prepare_sparse_update(Recorder& recorder, Arguments& arguments, Call& call) {
   const std::vector<int64_t>& given = arguments.sparse_input->rows();
   const int64_t count = given.size();

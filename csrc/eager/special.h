@@ -1,4 +1,4 @@
-// The kernels that need more than their arguments recorded: those that draw random numbers,
+// Handles the kernels that need more than their arguments recorded: those that draw random numbers,
 // save something in a form of their own, or have sparse tensors.
 #pragma once
 

@@ -1,4 +1,4 @@
-// What the report says of eager kernels. Each kernel also counts its own calls.
+// Collects what the report says of eager kernels. Each kernel also counts its own calls.
 #pragma once
 
 #include <atomic>

@@ -23,7 +23,8 @@ struct EagerEntry {
 };
 template struct EagerEntry<&phi::Kernel::variadic_fn_>;
 
-// Paddle asks this of nearly every tensor, and its own version would go through the barrier.
+// Replaces `DenseTensor::initialized`, which Paddle calls on nearly every tensor and which would
+// otherwise go through the barrier.
 bool is_initialized(const phi::DenseTensor* tensor) {
   return Memory::of(*tensor) || (tensor->Holder() && tensor->Holder()->ptr());
 }
@@ -38,7 +39,7 @@ bool patch_initialized() {
                                       reinterpret_cast<void*>(is_initialized));
 }
 
-// The recorder is only right if Paddle asks for the address on every access.
+// Says whether Paddle calls `Allocation::ptr` to access a tensor, as the recorder requires.
 bool has_barrier() {
   struct Probe : phi::Allocation {
     Probe() : Allocation(this, sizeof(float), phi::CPUPlace()) {}

@@ -7,10 +7,10 @@
 
 namespace bridge::eager {
 
-// Is done once, for good. Returns what Paddle lacks, if it could not be done.
+// Installs the stubs, once and permanently. Returns what Paddle lacks if that fails, or else "".
 std::string install();
 
-// Returns null if Paddle has no such kernel for contiguous tensors.
+// Returns the kernel for contiguous tensors of this name and type, or null if Paddle has none.
 const Kernel* kernel_for(const std::string& name, phi::DataType dtype);
 
 const std::vector<Kernel*>& all_kernels();

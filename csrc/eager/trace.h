@@ -10,7 +10,7 @@
 
 namespace bridge::eager {
 
-// An operand or a result: a strided view of one of the trace's buffers.
+// Describes an operand or a result as a strided view of one of the trace's buffers.
 struct View {
   static constexpr int kAbsent = -2, kShapeOnly = -1;
 
@@ -36,7 +36,7 @@ struct Call {
   paddle::small_vector<uint32_t, 24> slots;
   std::vector<phi::Attribute> attributes;
 
-  // What the kernel's `prepare` has left. A replay starts from the generator as it was.
+  // The kernel's `prepare` sets these. A replay starts from the generator's state before the call.
   std::vector<View> extras;
   std::shared_ptr<const std::mt19937_64> generator;
 
@@ -51,7 +51,7 @@ struct Buffer {
 
   // These are known once the trace is complete.
   phi::DDim shape;
-  bool is_read = false;  // for what it held before the trace
+  bool is_read = false;  // the trace reads what it held before
   bool is_written = false;
   bool is_live = false;  // someone can still reach it
   bool is_channels_last = false;
@@ -60,7 +60,7 @@ struct Buffer {
   bool is_updated() const { return !is_new && is_written && is_live; }
   bool is_output() const { return is_new && is_live; }
 
-  // These describe it as the engine reads or writes it.
+  // These return its bytes and its shape in the layout that the engine reads or writes.
   Holder stored() const { return is_channels_last ? memory->channels_last() : memory->row_major(); }
   std::vector<int64_t> stored_shape() const;
 };
@@ -69,7 +69,7 @@ struct Trace {
   std::vector<Call> calls;
   std::vector<Buffer> buffers;
 
-  // Works out each buffer's part, now that no more calls will come.
+  // Works out each buffer's role and shape, now that no more calls will come.
   void complete();
 
   Trace with_memory_of_its_own() const;

@@ -7,7 +7,7 @@
 namespace bridge::eager {
 namespace {
 
-// A script may change a fixed attribute on every step.
+// These limits are needed because a script may change a fixed attribute on every step.
 constexpr size_t kMostVerdicts = 1 << 16;
 constexpr uint32_t kMostAttributeValues = 32;
 
@@ -55,12 +55,13 @@ void Vetting::conclude(const Kind& kind) const {
                                                                : output->Holder().use_count() == 1);
     if (!has_its_memory || output->dims() != dims || output->dtype() != dtype ||
         !(holder || output->meta().is_contiguous())) {
-      verdict.obstacle = Reason::kIrregular;
+      verdict.unsupported_reason = Reason::kIrregular;
     }
   }
   // An attribute that keeps changing would give each trace that has it a structure of its own.
   verdict.attribute_values = verdict_on(kind.of_tensors).value_or(Verdict()).attribute_values + 1;
-  if (verdict.attribute_values > kMostAttributeValues) verdict.obstacle = Reason::kNewAttribute;
+  if (verdict.attribute_values > kMostAttributeValues)
+    verdict.unsupported_reason = Reason::kNewAttribute;
   remember(kind.of_tensors, verdict);
   remember(kind.whole, verdict);
 }

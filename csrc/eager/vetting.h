@@ -1,7 +1,6 @@
-// The first call of each kind runs at once, and shows whether later ones can be deferred.
-//
-// A kernel checks some things only when it runs, so this puts its error at the user's own line.
-// It may also give its results other shapes or memory than Paddle's inference has promised.
+// Implements vetting: the first call of each kind runs at once, and shows whether later ones can be
+// deferred. A kernel checks some things only when it runs, so this puts its error at the user's own
+// line. It may also give its results other shapes or memory than Paddle's inference has promised.
 #pragma once
 
 #include <optional>
@@ -11,7 +10,7 @@
 namespace bridge::eager {
 
 struct Verdict {
-  std::optional<Reason> obstacle;
+  std::optional<Reason> unsupported_reason;
   uint64_t unwritten = 0;  // has a bit for each result that the kernel leaves without elements
   uint64_t emptied = 0;    // and for each of those whose shape it makes [0]
   uint32_t attribute_values = 0;  // how many the kernel has had for tensors like these
@@ -19,15 +18,15 @@ struct Verdict {
 
 std::optional<Verdict> verdict_on(uint64_t kind);
 
-// Has calls of this kind run at once from now on, because the compiler has refused one.
+// Makes calls of this kind run at once from now on, because the compiler has refused one.
 void decline(uint64_t kind);
 
 class Vetting {
  public:
-  // Comes before the kernel runs.
+  // Notes what Paddle's inference promises of the results, before the kernel runs.
   Vetting(const Kernel& kernel, const Arguments& arguments);
 
-  // Comes after it, if it has not thrown.
+  // Compares the results with that and stores the verdict. Call it if the kernel has not thrown.
   void conclude(const Kind& kind) const;
 
  private:

@@ -1,5 +1,5 @@
-// Normalising by given statistics, and batch norm's gradient. The IR has an inverse standard
-// deviation where oneDNN has a variance, so the vectors pass through copies.
+// Implements batch norm with given statistics, and batch norm's gradient. The IR has an inverse
+// standard deviation where oneDNN has a variance, so the per-channel vectors pass through copies.
 #include <algorithm>
 #include <array>
 
@@ -13,7 +13,8 @@ using Flags = dnnl::normalization_flags;
 
 constexpr float kEpsilon = 0;  // the inverse deviation includes it already
 
-// oneDNN wants every argument, including those that the step lacks or that nobody reads.
+// Binds the arguments that both kernels share. oneDNN requires every argument, including those that
+// the step lacks or that nobody reads.
 class Normalization : public Primitive {
  public:
   size_t scratch_bytes() const override {
@@ -21,7 +22,7 @@ class Normalization : public Primitive {
   }
 
  protected:
-  // The primitive's slots. Those before `kVectors` lie in the scratch memory.
+  // Numbers the primitive's operands. Those before `kVectors` lie in the scratch memory.
   enum Slot { kVariance, kScale, kShift, kDScale, kVectors, kMean, kX, kDy, kResult, kSlots };
 
   Normalization(const KernelSpec& spec, const char* result)
@@ -42,7 +43,7 @@ class Normalization : public Primitive {
     return {engine(), kind, image_, image_, kEpsilon, flags_, attributes()};
   }
 
-  // Call `use` first.
+  // Binds the arguments of both directions. Call `use` first.
   void bind_shared_arguments(int result_argument) {
     read(DNNL_ARG_SRC, kX, describe(x_));
     read(DNNL_ARG_MEAN, kMean, vector_);

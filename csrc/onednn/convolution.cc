@@ -1,5 +1,5 @@
-// Convolution and its two gradients. Images are channels-last; weights that are not constants are
-// packed on each call, because Paddle gives no sign when it overwrites them.
+// Implements convolution and its two gradients with oneDNN. Images are channels-last. Weights that
+// are not constants are packed on each call, because Paddle gives no sign when it overwrites them.
 #include "onednn/primitive.h"
 
 namespace bridge::onednn {
@@ -7,7 +7,7 @@ namespace {
 
 constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 
-// What the three kernels have in common, whichever of the operands they write.
+// Holds the convolution geometry and the memory descriptors that all three kernels need.
 struct Geometry {
   Geometry(const KernelSpec& spec, const char* input_name, const char* weight_name,
            const char* output_name)

@@ -1,4 +1,4 @@
-// Batched matrix products, with an optional bias and epilogue.
+// Implements batched matrix products with oneDNN, with an optional bias and epilogue.
 #include <string_view>
 
 #include "cpu/products.h"
@@ -12,8 +12,9 @@ bool is_fast(const dnnl::primitive_desc_base& description) {
   return description && std::string_view(description.impl_info_str()).substr(0, 3) != "ref";
 }
 
-// Rows that lie a multiple of a page apart compete for a few sets of the cache. oneDNN sees that,
-// and copies them, only if the distance is a power of two.
+// Says whether `b` is worth packing to avoid cache conflicts. Rows that lie a multiple of a
+// page apart compete for a few cache sets. oneDNN copies them itself only if the stride is a
+// power of two.
 bool thrashes(const Layout& a, const Layout& b) {
   constexpr int64_t kFloatsInPage = 1024, kRowsThatRepayCopying = 24;
   const int64_t distance = b.strides[0];
@@ -34,7 +35,7 @@ struct Matmul : Primitive {
     const Desc bias_desc = bias ? row_major(describe(*bias)) : Desc();
     const dnnl::primitive_attr attr = attributes_with_epilogue(spec);
 
-    // Strided operands are used as they lie, unless that is unsafe or leaves only a slow kernel.
+    // Strided operands are read in place, unless that is unsafe or leaves only a reference kernel.
     auto as_it_lies = [&](const Layout& operand) {
       return trusted_matrices(operand, broadcasts).value_or(row_major(describe(operand)));
     };
@@ -57,7 +58,7 @@ struct Matmul : Primitive {
   }
 };
 
-// The sizes may be open until now.
+// Chooses between the bridge's own kernels and oneDNN's, now that the sizes are known.
 std::unique_ptr<Kernel> make_matmul(const KernelSpec& spec) {
   auto own = spec.may_delegate() ? tiles::own_product(spec) : nullptr;
   return own ? std::move(own) : std::make_unique<Matmul>(spec);

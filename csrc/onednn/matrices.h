@@ -1,7 +1,6 @@
-// Which strided operands oneDNN's matmul can be trusted with.
-//
-// It accepts almost any strides, but gives wrong results or crashes on unusual orders of batch
-// axes, on transposes that are broadcast, and where an axis of size 1 makes the order ambiguous.
+// Decides which strided operands oneDNN's matmul handles correctly. It accepts almost any strides,
+// but gives wrong results or crashes on unusual orders of batch axes, on transposes that are
+// broadcast, and where an axis of size 1 makes the order ambiguous.
 #pragma once
 
 #include <dnnl.hpp>
@@ -11,8 +10,8 @@
 
 namespace bridge::onednn {
 
-// Whether a batch axis is broadcast. If so, the batch axes that all three have at size 1 are
-// removed, because oneDNN then miscounts the rows of the others.
+// Says whether a batch axis is broadcast. If so, removes the batch axes that have size 1 in all
+// three operands, because with them oneDNN miscounts the rows of the others.
 inline bool prepare_broadcast(Layout& a, Layout& b, Layout& out) {
   if (std::equal(a.shape.begin(), a.shape.end() - 2, b.shape.begin())) return false;
   for (size_t axis = out.shape.size() - 2; axis-- > 0;) {
@@ -25,7 +24,7 @@ inline bool prepare_broadcast(Layout& a, Layout& b, Layout& out) {
   return true;
 }
 
-// The operand's own memory in a form that is safe, or nothing if it must be copied to row-major.
+// Returns a safe descriptor of the operand in place, or nothing if it must be copied to row-major.
 inline std::optional<dnnl::memory::desc> trusted_matrices(const Layout& operand, bool broadcasts) {
   const Dims& shape = operand.shape;
   const int rank = shape.size();
@@ -49,7 +48,7 @@ inline std::optional<dnnl::memory::desc> trusted_matrices(const Layout& operand,
     }
     if (matches) return describe({operand.slot, operand.dtype, shape, strides});
   }
-  if (rank == 2 && has_sides) return describe(operand);  // with gaps between its lines
+  if (rank == 2 && has_sides) return describe(operand);  // its rows or columns are padded
   return std::nullopt;
 }
 

@@ -55,7 +55,7 @@ Packed packed(const dnnl::memory& weights, const Desc& layout,
   }
   lock.lock();
 
-  if (Packed found = copies->find(source, from, layout)) return found;  // a clone was quicker
+  if (Packed found = copies->find(source, from, layout)) return found;  // another thread won
   const Packed memory = std::make_shared<const dnnl::memory>(copy);
   copies->add(source, from, memory);
   return memory;

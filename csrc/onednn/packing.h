@@ -1,4 +1,4 @@
-// Constant weights in the layout that a primitive likes best, shared among all sizes and threads.
+// Packs constant weights into a primitive's preferred layout, once for all sizes and threads.
 #pragma once
 
 #include <dnnl.hpp>
@@ -7,8 +7,8 @@
 
 namespace bridge::onednn {
 
-// The copy lives while anything holds it, and `weights` must live as long.
-// `fill` writes it, if it is more than the same numbers in another order.
+// Returns the packed copy, which lives while anything holds it. `weights` must live as long. If
+// packing is more than a reorder, `fill` writes the copy.
 std::shared_ptr<const dnnl::memory> packed(const dnnl::memory& weights,
                                            const dnnl::memory::desc& layout,
                                            const std::function<void(void*)>& fill = {});

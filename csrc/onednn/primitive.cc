@@ -23,12 +23,12 @@ const std::map<std::string, Eltwise> kActivations = {
     {"gelu_tanh", {dnnl::algorithm::eltwise_gelu_tanh}},
 };
 
-// oneDNN does not say what a primitive's code and tables take. Convolutions take the most.
+// oneDNN does not report the size of a primitive's code and tables. Convolutions' are the largest.
 constexpr size_t kBytesOfPrimitive = 256 << 10;
 
 std::atomic<int> live_primitives = 0;
 
-// `order` lists the axes from the outermost in memory to the innermost.
+// Returns a dense descriptor. `order` lists the axes from the outermost in memory to the innermost.
 Desc dense(const Desc& desc, const std::vector<int>& order) {
   const Dims shape = desc.get_dims();
   Dims strides(shape.size());
@@ -49,7 +49,7 @@ std::vector<int> axes_of(const Desc& desc) {
 }  // namespace
 
 const dnnl::engine& engine() {
-  // Never destroyed: kernels may outlive this library's statics.
+  // The engine is never destroyed, because kernels may outlive this library's statics.
   static const auto* cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);
   return *cpu;
 }

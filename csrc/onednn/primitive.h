@@ -1,4 +1,5 @@
-// The base of every oneDNN kernel: binds operands, and reorders those in another layout.
+// Defines the base class of oneDNN kernels, which binds operands and reorders those whose layout is
+// not the primitive's.
 #pragma once
 
 #include <dnnl.hpp>
@@ -12,24 +13,25 @@ using Desc = dnnl::memory::desc;
 
 const dnnl::engine& engine();
 
-// The operand as it lies in memory.
+// Returns a descriptor of the operand with its actual strides.
 Desc describe(const Layout& layout);
-// The same sizes, in whatever layout the primitive prefers.
+// Returns a descriptor of the same sizes that lets the primitive choose the layout.
 Desc any_layout(const Desc& desc);
 Desc row_major(const Desc& desc);
 Desc channels_last(const Desc& desc);
 
-// A constant operand as `packed` keeps it: with this shape and format, written by `fill` if given.
+// Returns the shared packed copy of a constant, with this shape and format. See `packed`.
 std::shared_ptr<const dnnl::memory> packed_as(const Layout& constant, const Dims& shape,
                                               dnnl::memory::format_tag format,
                                               const std::function<void(void*)>& fill = {});
 
-// Strict float32, and scratch memory from the arena: oneDNN's own ties a primitive to a thread.
+// Returns attributes for strict float32 and a scratchpad in the arena. oneDNN's own scratchpad
+// would tie a primitive to one thread.
 dnnl::primitive_attr attributes();
-// The same, followed by the step's epilogue: activation(result + residual) * gain + shift.
+// Returns `attributes()` with the step's epilogue: activation(result + residual) * gain + shift.
 dnnl::primitive_attr attributes_with_epilogue(const KernelSpec& spec);
 
-// Leaves oneDNN's own cache no more primitives than kernels are holding anyway.
+// Shrinks oneDNN's primitive cache to the number of primitives that live kernels hold anyway.
 void trim_cache();
 
 class Primitive : public Kernel {
@@ -41,11 +43,11 @@ class Primitive : public Kernel {
   std::string implementation() const override { return implementation_; }
 
  protected:
-  // Call `use` first, then `read` or `write` for each of the primitive's arguments.
+  // Creates the primitive. Call it first, then `read` or `write` for each of its arguments.
   void use(const dnnl::primitive_desc_base& description);
   void read(int argument, size_t slot, const Desc& actual);
   void write(int argument, size_t slot, const Desc& actual);
-  // A constant in another layout is packed now, once, instead of on every call.
+  // Binds an input. A constant in another layout is packed now, once, instead of on every call.
   void read(int argument, const Layout& operand);
   void read_residual(const KernelSpec& spec);
   void write(int argument, const Layout& operand) {
@@ -57,13 +59,13 @@ class Primitive : public Kernel {
     dnnl::primitive primitive;
     std::vector<dnnl_exec_arg_t> arguments;
   };
-  // Where a memory object points: a slot among the operands, or an offset in the scratch.
+  // Pairs a memory object with where it points: an operand's slot, or an offset in the scratch.
   using Binding = std::pair<dnnl::memory, size_t>;
 
   Call make_call(const dnnl::primitive_desc_base& description);
   Call make_reorder(const dnnl::memory& from, const dnnl::memory& to);
   dnnl::memory in_scratch(const Desc& desc);
-  // The operand's memory and the primitive's, which are the same object if their layouts are.
+  // Returns the operand's memory and the primitive's, which are one object if their layouts agree.
   std::pair<dnnl::memory, dnnl::memory> bind(int argument, size_t slot, const Desc& actual);
 
   dnnl::primitive_desc_base description_;

@@ -1,5 +1,5 @@
-// Recurrent layers. Each step is a product with weights packed once a run, and then the cell.
-// oneDNN's own RNN primitive has no sequence lengths.
+// Implements recurrent layers. Each time step is a product with weights that are packed once per
+// run, followed by the cell. oneDNN's own RNN primitive does not support sequence lengths.
 #include <algorithm>
 #include <cstring>
 #include <functional>
@@ -43,14 +43,14 @@ struct PackedProduct : Primitive {
   Desc packed;
 };
 
-// Rows of floats for each step and sequence: an operand, or scratch memory where there is none.
+// Locates a row of floats for each time step and sequence, in an operand or in scratch memory.
 struct Sequence {
   std::optional<size_t> slot;
   size_t offset = 0;
   int64_t step_stride = 0, row_stride = 0;
 };
 
-// What the forward and the backward kernel share: sizes, the order of time, and the product.
+// Holds what the forward and backward kernels share: sizes, the direction of time, and the product.
 class Sweep : public Kernel {
  public:
   size_t scratch_bytes() const override {
@@ -72,7 +72,7 @@ class Sweep : public Kernel {
   }
 
  protected:
-  // `sequence` is any operand with a row for each step and sequence.
+  // Takes its sizes from `sequence`, which is any operand with a row for each step and sequence.
   Sweep(const KernelSpec& spec, const Layout& sequence, bool forward)
       : cell_(cell_named(spec.setting<std::string>("cell"))),
         weight_(spec.operand("weight")),
@@ -91,7 +91,7 @@ class Sweep : public Kernel {
 
   virtual void sweep() = 0;
 
-  // An output that nobody reads gets room for one step, which every step then reuses.
+  // Locates an operand. An output that nobody reads gets scratch for one step, which all reuse.
   Sequence sequence(const std::optional<Layout>& operand, int64_t width) {
     if (!operand) return {std::nullopt, reserve(batch_ * width * sizeof(float)), 0, width};
     if (operand->shape.size() < 3) return {operand->slot, 0, 0, width};
@@ -120,7 +120,7 @@ class Sweep : public Kernel {
     });
   }
 
-  // `before` and `after` are places in a history of states.
+  // Identifies a time step. `before` and `after` index the history of states.
   struct Moment {
     int64_t time, before, after;
   };

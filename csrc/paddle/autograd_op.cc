@@ -1,4 +1,4 @@
-// Puts results that the engine has computed into the dygraph tape, with a Python function as their
+// Puts results that the engine has computed on the dygraph tape, with a Python function as their
 // backward. `PyLayer` would do that too, but crashes the process when it is differentiated twice.
 #include "paddle/ops.h"
 #include "paddle/utils/pybind.h"
@@ -52,18 +52,18 @@ void call_backward(paddle::CustomOpKernelContext& context) {
 }  // namespace
 
 void define_autograd_op(const std::string& name, int output_count) {
-  std::vector<std::string> outputs, seeds;
+  std::vector<std::string> outputs, cotangents;
   for (int i = 0; i < output_count; ++i) {
     outputs.push_back("Out" + std::to_string(i));
-    seeds.push_back(paddle::Optional(paddle::Grad(outputs.back())));
+    cotangents.push_back(paddle::Optional(paddle::Grad(outputs.back())));
   }
-  seeds.push_back("Backward");
+  cotangents.push_back("Backward");
   paddle::OpMetaInfoBuilder(std::string(name), 0)
       .Inputs({paddle::Vec("X"), paddle::Vec("Results"), "Backward"})
       .Outputs(std::move(outputs))
       .SetKernelFn(with_paddles_exceptions<pass_results_on>);
   paddle::OpMetaInfoBuilder(std::string(name), 1)
-      .Inputs(std::move(seeds))
+      .Inputs(std::move(cotangents))
       .Outputs({paddle::Optional(paddle::Grad(paddle::Vec("X")))})
       .SetKernelFn(with_paddles_exceptions<call_backward>);
 }

@@ -1,4 +1,5 @@
-// The custom op that stands for a segment in a Paddle program. It only hands tensors across.
+// Implements the engine op: the custom op that stands for a compiled segment in a Paddle program.
+// It only passes tensors to the executor and back.
 #include <mutex>
 #include <unordered_map>
 
@@ -7,7 +8,7 @@
 namespace bridge {
 namespace {
 
-// An op's attributes are plain data, so it names its caller by a number.
+// Maps ids to callers. An op's attributes are plain data, so it refers to its caller by number.
 class Callers {
  public:
   int add(std::weak_ptr<Caller> caller) {
@@ -48,7 +49,7 @@ void run_segment(paddle::CustomOpKernelContext& context) {
   }
 }
 
-// The attribute lists each output's rank, then its sizes.
+// Decodes the output shapes from an attribute that lists each output's rank, then its sizes.
 std::vector<Dims> infer_shapes(const std::vector<Dims>&, const std::vector<std::vector<Dims>>&,
                                const std::vector<paddle::any>& attributes) {
   const auto packed = paddle::any_cast<Dims>(attributes[1]);

@@ -1,5 +1,6 @@
-// Paddle fills a cleared gradient with zeros, and the next backward pass replaces it unread. As the
-// engine makes all its gradients at once, the old ones would double their memory.
+// Clears gradients without keeping their memory. Paddle fills a cleared gradient with zeros, and
+// the next backward pass replaces it unread. The engine makes all its gradients at once, so keeping
+// the old ones would double their memory.
 #include "eager/memory.h"
 #include "paddle/ops.h"
 

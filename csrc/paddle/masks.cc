@@ -1,5 +1,5 @@
-// Paddle draws one number of a 64-bit Mersenne Twister for each element. This computes the same
-// stream a whole state at a time, which vectorises.
+// Draws masks from Paddle's random stream, which has one number of a 64-bit Mersenne Twister for
+// each element. It computes the stream a whole state at a time, which vectorises.
 #include "paddle/masks.h"
 
 #include <algorithm>
@@ -14,14 +14,15 @@ namespace {
 using Engine = std::mt19937_64;
 constexpr int64_t kWords = Engine::state_size, kReach = Engine::shift_size;
 
-// An engine's members, which libstdc++'s ABI fixes.
+// Mirrors the members of a std::mt19937_64, which libstdc++'s ABI fixes.
 struct State {
   uint64_t words[kWords];
   int64_t used;
 };
 static_assert(sizeof(State) == sizeof(Engine) && std::is_trivially_copyable_v<Engine>);
 
-// The least number that keeps its element. Paddle rounds the number to a float before it compares.
+// Returns the least random number that keeps its element. Paddle rounds the number to a float
+// before it compares.
 uint64_t threshold_for(float probability) {
   uint64_t dropped = 0;  // the largest that is known to drop it
   for (uint64_t bit = uint64_t{1} << 63; bit; bit >>= 1) {

@@ -1,3 +1,4 @@
+// Defines the `_engine_op` extension module: the custom ops and the recorder.
 #include "eager/module.h"
 
 #include "paddle/ops.h"
@@ -12,7 +13,8 @@ std::shared_ptr<Caller> make_caller(const py::capsule& capsule) {
   return std::make_shared<Caller>(*static_cast<std::shared_ptr<Runnable>*>(held));
 }
 
-// Paddle's own conversion would turn a tensor with no elements into None.
+// Runs a segment and converts its results. Paddle's own conversion would turn a tensor with no
+// elements into None.
 py::list run(const Caller& caller, std::vector<paddle::Tensor> operands, size_t first_state) {
   std::vector<paddle::Tensor> results;
   try {

@@ -80,7 +80,7 @@ OutputPool::Block OutputPool::take(size_t bytes) {
     idle_bytes_ -= fit->first;
     block = std::move(idle_.extract(fit).mapped().block);
   } else {
-    // As sizes change, the pool stays within a quarter of the most that was ever in use.
+    // As sizes change, the pool exceeds the peak that was ever in use by at most a quarter.
     const size_t limit = std::max(most_leased_bytes_, leased_bytes_ + bytes) / 4 * 5;
     while (!idle_.empty() && idle_bytes_ + leased_bytes_ + bytes > limit) drop_oldest();
     block.reset(new_pages(bytes));

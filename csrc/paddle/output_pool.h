@@ -1,7 +1,6 @@
-// Memory for the tensors that the engine returns.
-//
-// Paddle gives a large tensor's pages back to the system when it dies. Faulting them in again on
-// every step would cost more than most kernels do, so the pool keeps them for the next step.
+// Pools the memory of the tensors that the engine returns. Paddle gives a large tensor's pages back
+// to the system when it dies. Faulting them in again on every step would cost more than most
+// kernels do, so the pool keeps them for the next step.
 #pragma once
 
 #include <cstdint>
@@ -13,19 +12,19 @@
 
 namespace bridge {
 
-// They take no memory until they are written.
+// Returns zero-filled pages, which take no physical memory until they are written.
 std::shared_ptr<phi::Allocation> untouched_zeros(size_t bytes);
 
 class OutputPool : public std::enable_shared_from_this<OutputPool> {
  public:
-  // One pool serves the process, and is freed with the last segment. Tensors may outlive it.
+  // Returns the process's pool, which is freed with the last segment. Tensors may outlive it.
   static std::shared_ptr<OutputPool> shared();
 
   std::shared_ptr<phi::Allocation> allocate(size_t bytes);
 
   static bool made(const phi::Allocation& memory);
 
-  // Whether the memory would return to a pool if its users let go of it.
+  // Says whether the memory would return to a pool if its users released it.
   static bool would_recycle(const phi::Allocation& memory);
 
  private:

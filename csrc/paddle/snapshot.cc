@@ -1,5 +1,5 @@
-// All that a program's text is made from, as numbers. Paddle keeps one copy of each type and
-// attribute for good, and never reuses an op's id, so addresses and ids say as much as contents.
+// Encodes everything that a program's text depends on as numbers. Paddle interns each type and
+// attribute permanently and never reuses an op's id, so addresses and ids identify the contents.
 #include "paddle/ops.h"
 #include "paddle/pir/include/core/block.h"
 #include "paddle/pir/include/core/operation.h"
@@ -44,7 +44,8 @@ class Snapshot {
 
 }  // namespace
 
-// Paddle's pybind11 shares no types with ours, but lays out its objects in the same way.
+// Unwraps the program by hand: Paddle's pybind11 shares no types with ours, but has
+// the same layout.
 pybind11::bytes snapshot(pybind11::handle program) {
   const auto* object = reinterpret_cast<const pybind11::detail::instance*>(program.ptr());
   return Snapshot(*static_cast<pir::Program*>(object->simple_value_holder[0])->block()).bytes();

@@ -27,7 +27,7 @@ paddle::DataType to_paddle(DType dtype) {
 paddle::Tensor empty(OutputPool& pool, DType dtype, const Dims& shape) {
   const phi::DenseTensorMeta meta(to_paddle(dtype), common::make_ddim(shape));
   eager::Holder bytes = pool.allocate(product(shape) * size_of(dtype));
-  // Autograd may share the memory before the recorder sees it, and could then not adopt it.
+  // The barrier goes on now, as the recorder cannot adopt memory that autograd already shares.
   if (eager::settings.is_on && bytes->size() > 0) bytes = std::make_shared<eager::Memory>(bytes);
   return paddle::Tensor(std::make_shared<phi::DenseTensor>(bytes, meta));
 }

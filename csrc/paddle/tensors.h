@@ -16,12 +16,13 @@ DType from_paddle(paddle::DataType dtype);
 
 phi::DenseTensor& dense(const paddle::Tensor& tensor);
 
-// Lives as long as the Python segment that it was made for.
+// An instance calls one segment, and lives as long as the Python segment that it was made for.
 class Caller {
  public:
   explicit Caller(std::shared_ptr<Runnable> runnable) : runnable_(std::move(runnable)) {}
 
-  // The operands from `first_state` on may be overwritten. Undefined ones are skipped.
+  // Runs the segment. Operands from `first_state` on may be overwritten. Undefined
+  // ones are skipped.
   std::vector<paddle::Tensor> run(std::vector<paddle::Tensor> operands, size_t first_state) const;
 
  private:
@@ -29,7 +30,8 @@ class Caller {
   std::shared_ptr<OutputPool> pool_ = OutputPool::shared();
 };
 
-// Any exception but Paddle's own aborts the process when a kernel throws it during backward.
+// Calls `kernel` and converts its exceptions to Paddle's type. Any other type aborts the process
+// when a kernel throws it during a backward pass.
 template <void (*kernel)(paddle::CustomOpKernelContext&)>
 void with_paddles_exceptions(paddle::CustomOpKernelContext* context) {
   try {

@@ -1,4 +1,4 @@
-// NumPy arrays as tensors and back, without a copy.
+// Converts NumPy arrays to tensors and back, without a copy.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -27,7 +27,7 @@ inline Tensor as_tensor(const pybind11::array& array) {
   throw std::invalid_argument("unsupported dtype " + std::string(pybind11::str(array.dtype())));
 }
 
-// A tensor that has only a shape becomes an array of unspecified contents.
+// Returns a view of the tensor, or an array of unspecified contents if it has only a shape.
 inline pybind11::array as_array(const Tensor& tensor) {
   if (!tensor.data) return {numpy_dtype(tensor.dtype), tensor.shape};
   const pybind11::capsule borrowed(tensor.data);  // without an owner, pybind11 would copy

@@ -71,7 +71,7 @@ void bind_plan(py::module_& module) {
       .def_readwrite("steps", &Plan::steps);
 }
 
-// The Python exception's arguments are the step's position and the reason.
+// Exposes KernelUnavailable to Python, with the step's position and the reason as its arguments.
 void bind_errors(py::module_& module) {
   static const py::handle unavailable =
       py::exception<KernelUnavailable>(module, "KernelUnavailable", PyExc_RuntimeError).release();

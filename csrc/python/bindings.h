@@ -1,3 +1,4 @@
+// Declares the Python bindings that the CPU and GPU extension modules share.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -12,7 +12,8 @@ namespace py = pybind11;
 namespace bridge {
 namespace {
 
-// `Predictor.run` holds the GIL, which would make clones take turns. Other callers do not.
+// Releases the GIL for its lifetime, if this thread holds it. `Predictor.run` does, which would
+// make its clones take turns. Other callers do not.
 class WithoutGil {
  public:
   ~WithoutGil() {
@@ -77,7 +78,7 @@ void Dispatcher::run_in_python(const std::vector<Tensor>& inputs, const Allocate
       if (array.nbytes() > 0) std::memcpy(output, tensor.data, array.nbytes());
     }
   } catch (py::error_already_set& error) {
-    // The way back may lead through Paddle, which knows only C++ exceptions. A caller in Python
+    // The exception may unwind through Paddle, which knows only C++ exceptions. A caller in Python
     // unwraps the original.
     const std::string message = py::str(error.value());
     if (error.matches(PyExc_KeyboardInterrupt)) {

@@ -1,4 +1,4 @@
-// What the engine op calls: the executables of one segment, and Python when none of them fits.
+// Dispatches an engine op's call to one of its segment's executables, or to Python if none fits.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,8 +9,8 @@ namespace bridge {
 
 class Dispatcher : public Runnable {
  public:
-  // `on_miss(arrays, draw, op_by_op)` must return the outputs, or raise ValueError. It can get a
-  // mask from `draw(shape, probability, seed)`.
+  // Takes the fallback `on_miss(arrays, draw, op_by_op)`, which must return the outputs or raise
+  // ValueError. It can get a dropout mask from `draw(shape, probability, seed)`.
   explicit Dispatcher(pybind11::function on_miss) : on_miss_(std::move(on_miss)) {}
   ~Dispatcher() override;
 
