@@ -1,4 +1,4 @@
-"""Registers the translators by Paddle's op names. docs/adding-an-op.md shows how to write one.
+"""Registers the translators by Paddle's op names. docs/extending.md shows how to write one.
 
 A translator's positional parameters are the op's tensor operands. Its keyword-only parameters are
 attributes, or operands that must be known while compiling. All go by Paddle's own names, with an
