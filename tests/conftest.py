@@ -1,16 +1,33 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 # Test processes share the cores, so idle OpenMP threads must not spin.
 os.environ.setdefault("KMP_BLOCKTIME", "0")
 os.environ.setdefault("GLOG_minloglevel", "2")
+# The tests keep out of the user's disk cache. Workers and other child processes share this one.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / "build" / "test-cache")
 pytest.register_assert_rewrite("support")
 
 from paddle_bridge import errors, flags  # noqa: E402
 from paddle_bridge.diagnostics.entries import PROGRAMS  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "covers(*ops): fail unless the engine runs these ops")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if not (ops := [op for mark in item.iter_markers("covers") for op in mark.args]):
+        return (yield)
+    from support.coverage import covering
+
+    with covering(ops):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 import hashlib
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -36,3 +37,7 @@ def test_a_full_disk_leaves_nothing_behind(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert [entry.name for entry in folder.iterdir()] == ["first"]
+
+
+def test_the_tests_have_a_cache_of_their_own():
+    assert disk_cache.folder().is_relative_to(Path(__file__).parents[1] / "build")

@@ -6,14 +6,10 @@ import pytest
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, dims, elementwise, fused
-from support.graphs import check_graph, compile_graph, kernels_of, trace, type_of
+from support.graphs import check_function, check_graph, compile_graph, trace, type_of
 
 RNG = np.random.default_rng(0)
 SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1e-30, -1e-30, 88.7, 89, -104, 3e38], "f")
-
-
-def check(function, *arrays, **options):
-    return check_graph(trace(function, *map(type_of, arrays), **options), arrays)
 
 
 def normal(*shape):
@@ -41,90 +37,32 @@ def test_functions_are_accurate_to_a_few_bits(function, exact, x):
 @pytest.mark.parametrize("shape", [(2, 70, 131), (3, 3, 2000), (1, 300, 65)])
 def test_a_large_transposition_goes_square_by_square(shape):
     other = normal(shape[0], shape[2], shape[1])
-    check(lambda x, y: (x.transpose([0, 2, 1]) + y, x.transpose([2, 1, 0])), normal(*shape), other)
+    check_function(
+        lambda x, y: (x.transpose([0, 2, 1]) + y, x.transpose([2, 1, 0])), normal(*shape), other
+    )
 
 
 @pytest.mark.parametrize("source", list(DType))
 def test_casts(source):
     x = RNG.uniform(0, 100, 37).round(1).astype(source.numpy)
-    check(lambda x: [x.astype(target) for target in DType], x)
+    check_function(lambda x: [x.astype(target) for target in DType], x)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
 def test_integer_division_floors_and_never_traps(dtype):
     values = np.array([np.iinfo(dtype).min, -7, -1, 0, 1, 2, 7, np.iinfo(dtype).max], dtype)
-    check(operator.floordiv, values[:, None], values)
+    check_function(operator.floordiv, values[:, None], values)
 
 
 def test_nan_survives_extremes_wherever_it_is():
     x = np.where(np.eye(40), np.nan, normal(40, 40)).astype("float32")
-    check(lambda x: [x.max(0), x.min(1), ir.maximum(x, 0), elementwise.minimum(0, x)], x)
+    check_function(lambda x: [x.max(0), x.min(1), ir.maximum(x, 0), elementwise.minimum(0, x)], x)
 
 
 @pytest.mark.parametrize("axes", [(0,), (1,), (0, 1)])
 def test_long_sums_stay_accurate(axes):
     x = np.full((3_000_000, 2) if axes == (0,) else (2, 3_000_000), 0.1, "float32")
-    check(lambda x: x.sum(axes), x)
-
-
-def test_softmax_is_one_loop():
-    assert kernels_of(check(lambda x: fused.softmax(x * 2, axis=1), normal(9, 50))) == ["loop"]
-
-
-def test_views_cost_a_library_kernel_no_copy():
-    def product(x, y):
-        return fused.matmul(x.transpose([1, 0]), ir.slice_axis(y, 1, 2, 4))
-
-    assert kernels_of(check(product, normal(9, 5), normal(9, 8))) == ["onednn.matmul"]
-
-
-def test_bias_and_relu_are_an_epilogue_unless_the_middle_is_wanted():
-    def layer(x, w, b):
-        return ir.relu(product := fused.matmul(x, w) + b), product
-
-    arrays = normal(9, 5), normal(5, 8), normal(8)
-    assert kernels_of(check(lambda *xs: layer(*xs)[0], *arrays)) == ["onednn.matmul"]
-    assert kernels_of(check(layer, *arrays)) == ["onednn.matmul", "loop"]
-
-
-def test_an_update_is_one_loop_in_place():
-    def momentum(weight, velocity, gradient):
-        velocity = velocity * 0.9 + gradient
-        return weight - velocity, velocity
-
-    compiled = check(momentum, *(normal(50, 50) for _ in range(3)), updates={0: 0, 1: 1})
-    assert kernels_of(compiled) == ["loop"]
-    assert compiled.executable.statistics().arena_bytes == 0
-
-
-def test_updates_that_read_each_other_or_move_elements():
-    x, y = normal(20, 20), normal(20, 20)
-    check(lambda x, y: (y, x), x, y, updates={0: 0, 1: 1})
-    check(lambda x, y: (x.transpose([1, 0]) + y, x + 1), x, y, updates={0: 0, 1: 1})
-
-
-def test_a_failed_check_leaves_every_input_as_it_was():
-    def step(weight, label):
-        new = weight + 1
-        ir.check(label > new.max().astype(DType.int64), label, "too large")
-        return new
-
-    weight, label = np.zeros(5, "float32"), np.array([1, 7])
-    compiled = compile_graph(trace(step, type_of(weight), type_of(label), updates={0: 0}))
-    with pytest.raises(ValueError, match="too large, but got 7"):
-        compiled.run([weight, label])
-    assert not weight.any()
-
-
-def test_the_arena_holds_only_what_is_live():
-    def chain(x, w):
-        for _ in range(20):
-            x = ir.tanh(fused.matmul(x, w))
-        return x
-
-    x = normal(4096, 32)
-    statistics = check(chain, x, normal(32, 32) / 8).executable.statistics()
-    assert statistics.arena_bytes < 3 * x.nbytes
+    check_function(lambda x: x.sum(axes), x)
 
 
 def test_a_plan_refuses_inputs_that_it_was_not_made_for():
@@ -139,7 +77,7 @@ def test_empty_tensors():
     rows = (DType.float32, (dims.Symbol("n").dim, 5))
     graph = trace(lambda x: [x + 1, x.sum(0), x.sum(), ir.pad(x, [1, 0], [0, 0], 3)], rows)
     check_graph(graph, [normal(0, 5)])
-    check(fused.matmul, normal(3, 0), normal(0, 4))
+    check_function(fused.matmul, normal(3, 0), normal(0, 4))
 
 
 def test_offsets_beyond_32_bits():

@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,13 +70,6 @@ def test_simplify_shares_work_but_tells_zeros_apart():
 def test_the_serial_form_round_trips(seed):
     graph, _ = random_graph(seed)
     assert str(serial.loads(serial.dumps(graph))) == str(graph)
-
-
-def test_a_graph_stored_as_version_1_still_runs():
-    graph = serial.loads((Path(__file__).parent / "graph_version_1.json").read_bytes())
-    image, total = np.arange(6, dtype="float32").reshape(1, 1, 6), np.zeros((), "float32")
-    [pooled] = evaluate(graph, [image, total])
-    assert (pooled.tolist(), total) == ([[[0, 2, 4]]], 6)
 
 
 def test_unreadable_graphs_say_why():

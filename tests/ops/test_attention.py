@@ -18,7 +18,7 @@ VISIBLE = Input(lambda rng: (rng.random((2, 1, 5, 7)) < 0.6) | (np.arange(7) == 
 attention = F.scaled_dot_product_attention
 
 CASES = [
-    Case("softmax in attention", attention, QUERY, MEMORY, MEMORY, kernel="onednn.matmul"),
+    Case("softmax in attention", attention, QUERY, MEMORY, MEMORY, kernel="small_matmul"),
     Case("softmax in attention with a bias", attention, QUERY, MEMORY, MEMORY, normal(2, 3, 5, 7)),
     Case("softmax in masked attention", attention, QUERY, MEMORY, MEMORY, VISIBLE),
     Case("softmax in causal attention", partial(attention, is_causal=True), QUERY, QUERY, QUERY),

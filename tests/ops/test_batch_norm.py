@@ -113,6 +113,7 @@ with_each_kernel = pytest.mark.parametrize("flags", [(), ("use_onednn",)], ids=[
         ((2, 3, 2, 4, 5), "NHWC", "training"),
     ],
 )
+@pytest.mark.covers("batch_norm", "batch_norm_grad")
 def test_against_the_definition(shape, data_format, mode, flags):
     axis = -1 if data_format == "NHWC" else 1
     feed = make_feed(shape, axis)

@@ -1,5 +1,6 @@
 import numpy as np
 import paddle
+import pytest
 from paddle import _C_ops
 
 from support import optest
@@ -42,7 +43,7 @@ CASES = [
         lambda x: x + paddle.assign(np.int64([2**53 + 1, -5])),
         integers(0, 9, 2),
     ),
-    Case("assign_out", overwritten, X, X, dynamic=False),
+    Case("assign_out_", overwritten, X, X, dynamic=False),
     Case(
         "increment", lambda x: paddle.increment(x + 1, 2), integers(2**60, 2**61, 1), dynamic=False
     ),
@@ -59,3 +60,10 @@ CASES = [
     ),
 ]
 test_op = optest.table(CASES)
+
+
+@pytest.mark.covers("full", "full_int_array")
+def test_constants_are_part_of_the_segment_that_reads_them():
+    Case(
+        "reshape", lambda x: (x + paddle.full([5, 3], 2.5)).reshape([3, 5]), X, dynamic=False
+    ).check()

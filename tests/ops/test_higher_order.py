@@ -32,6 +32,7 @@ DOUBLE = {
     "conv2d_grad_grad": (partial(F.conv2d, stride=2, padding=1), IMAGES, normal(3, 4, 3, 3)),
     "conv3d_double_grad": (F.conv3d, normal(2, 3, 4, 4, 4), normal(4, 3, 2, 2, 2)),
     "cos_double_grad": (paddle.cos, X),
+    "depthwise_conv2d_double_grad": (partial(F.conv2d, groups=4), IMAGES, normal(8, 1, 3, 3)),
     "divide_double_grad": (paddle.divide, X, uniform(1, 2, 5)),
     "elu_double_grad": (partial(F.elu, alpha=0.7), X),
     "leaky_relu_double_grad": (F.leaky_relu, X),
@@ -51,15 +52,16 @@ DOUBLE = {
     "subtract_double_grad": (paddle.subtract, X, ROW),
     "tanh_double_grad": (paddle.tanh, X),
 }
-# In a program, each of these also has `multiply_triple_grad`. Paddle's crashes on a row of its own.
 TRIPLE = {
     f"{op}_triple_grad": DOUBLE[f"{op}_double_grad"]
     for op in ("add", "cos", "pow", "sigmoid", "sin", "tanh")
 }
+# Paddle crashes on the triple gradient of a product alone, but a program has one in that of a sum.
+TRIPLE["multiply_triple_grad"] = TRIPLE["add_triple_grad"]
 # In dygraph, Paddle builds these from first-order ops.
 ONLY_IN_PROGRAMS = {
     *(f"{op}_double_grad" for op in ("log", "matmul", "multiply", "reshape", "subtract")),
-    *(f"{op}_triple_grad" for op in ("add", "tanh")),
+    *(f"{op}_triple_grad" for op in ("add", "multiply", "tanh")),
 }
 CASES = [
     *(Case(op, differentiated(f), *inputs, tolerance=1e-4) for op, (f, *inputs) in DOUBLE.items()),

@@ -168,3 +168,14 @@ def test_an_unwanted_gradient_is_not_computed(wanted):
     with bridged() as activity:
         session.run()
     assert activity.kernels.count("small_matmul") == 1 + len(wanted)
+
+
+@pytest.mark.parametrize(
+    ("deny", "kernel"), [((), "small_matmul"), ("small_matmul", "onednn.matmul")]
+)
+def test_the_report_names_the_kernel_that_ran(deny, kernel):
+    case = Case("matmul", paddle.matmul, normal(5, 7), normal(7, 3), grad=False)
+    with bridged(deny=deny) as activity:
+        [product] = case.program().start().run()
+    graphs.assert_close(product, np.matmul(*case.arrays))
+    assert activity.kernels == [kernel]

@@ -50,13 +50,14 @@ def train(program):
     return session.state()
 
 
-@pytest.mark.parametrize("label", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "label", [pytest.param(x, marks=pytest.mark.covers(x.split()[0])) for x in OPTIMIZERS]
+)
 def test_state_follows_stock_paddle(label):
     program = regression(OPTIMIZERS[label])
     expected = train(program)
-    with bridged() as activity:
+    with bridged():
         actual = train(program)
-    assert label.split()[0] in {op.removesuffix("_") for op in activity.offloaded}
     assert len(expected) >= 3
     for name, value in expected.items():
         assert_close(actual[name], value, what=name)

@@ -120,6 +120,7 @@ def check_training(program, **options):
     return activity
 
 
+@pytest.mark.covers("coalesce_tensor")
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.SimpleRNN])
 def test_layers_train_as_one_segment_at_any_size(layer):
     activity = check_training(training(layer))

@@ -20,9 +20,10 @@ CASES = [
     Case("slice of nothing", lambda x: x[4:2], X),
     Case("slice by a size", lambda x: x[paddle.shape(x)[0] // 2 :], X),
     Case(
-        "gather from a shape",
+        "reshape to sizes gathered from a shape",
         lambda x: x.reshape(paddle.shape(x).gather(paddle.to_tensor([2, 0, 1]))),
         X,
+        also=["gather"],
     ),
     Case("strided_slice", lambda x: x[1::2, ::3], X),
     Case("strided_slice backwards", lambda x: x[::-1, 3:0:-2, -2::-1], X),

@@ -80,7 +80,7 @@ def test_an_unsupported_type_is_a_reason():
     assert ("cast", "an operand is a float16 tensor") in activity.fallbacks
 
 
-def test_scraps_between_fallbacks_are_not_offloaded():
+def test_tiny_clusters_between_fallbacks_are_not_offloaded():
     def build(x):
         for _ in range(25):
             x = unsupported(x * 2)

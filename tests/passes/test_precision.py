@@ -103,17 +103,45 @@ def test_checking_stays_in_fp32():
 
 
 def test_a_script_with_amp_gives_paddles_results():
+    """On a CPU, Paddle turns `auto_cast` and the scaler off. So the engine gets the whole step."""
+
     def scenario():
         model, x = dygraph.mlp(), dygraph.tensor(64, 256)
         optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
         scaler = paddle.amp.GradScaler()
         for _ in range(5):
             with paddle.amp.auto_cast(dtype="bfloat16"):
-                loss = nn.functional.cross_entropy(model(x), dygraph.labels(64))
+                loss = nn.functional.cross_entropy(logits := model(x), dygraph.labels(64))
+            assert logits.dtype == paddle.float32 and not scaler.is_enable()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
             optimizer.clear_grad()
         return loss, model.parameters()
 
-    dygraph.assert_same_as_paddle(scenario)
+    activity = dygraph.assert_same_as_paddle(scenario)
+    [step] = activity.traces
+    differentiated = ["matmul", "add"] * 2 + ["tanh", "cross_entropy_with_softmax", "mean_all"]
+    label_mask = ["full", "not_equal", "cast", "multiply"]
+    gradients = [f"{op}_grad" for op in differentiated]
+    assert sorted(step["ops"]) == sorted(differentiated + label_mask + gradients + ["momentum"] * 4)
+    assert step["runs"] == 3  # Paddle's kernels run the first two steps
+    assert dygraph.refusals(activity) == {
+        "uniform": "there is no translator for it",  # the first weights
+        "full": "its tensors are tiny or empty",
+        "momentum": "its tensors are tiny or empty",  # the last bias, before the step is compiled
+    }
+
+
+def test_ops_on_bfloat16_tensors_stay_with_paddle():
+    """The casts are those that `auto_cast` would add on a GPU."""
+
+    def scenario():
+        narrow = dygraph.tensor(64, 256).exp().astype("bfloat16")
+        return (narrow * narrow).astype("float32").tanh()
+
+    activity = dygraph.assert_same_when_compiled(scenario)
+    assert set(activity.ran) == {"exp", "tanh"}
+    refusals = dygraph.refusals(activity)
+    assert refusals.keys() == {"cast", "multiply"}
+    assert refusals["multiply"] == "an operand's type or layout is not supported"

@@ -1,1 +1,1 @@
-"""Helpers for tests. Only `graphs` works without Paddle."""
+"""These are the helpers for tests. Only `graphs` works without Paddle."""

@@ -40,7 +40,7 @@ class ConvNet(nn.Layer):
 
 
 def gradients(model):
-    """Takes them, too, so that the next pass starts from none."""
+    """Returns the gradients and clears them, so that the next pass starts from none."""
     found = [None if p.grad is None else p.grad.numpy() for p in model.parameters()]
     for parameter in model.parameters():
         parameter.clear_gradient(False)
@@ -85,7 +85,7 @@ def _assert_same(ours, theirs, label):
 
 @contextlib.contextmanager
 def ignoring_costs():
-    """Has even the smallest work recorded and compiled."""
+    """Makes the bridge record and compile even the smallest work."""
     host.extension().ignore_costs(True)
     try:
         yield
@@ -100,13 +100,13 @@ def assert_same_when_compiled(scenario, **options):
 
 
 def refusals(activity):
-    """The eager calls that stayed with Paddle for any reason but their being new."""
+    """Returns the eager calls that stayed with Paddle for any reason but their being new."""
     left = activity.counted("fallbacks", "op", "reason")
     return {op: why for op, why in left if not re.search("first call|new value|not recurred", why)}
 
 
 def entry_points(activity):
-    """Of the programs that were compiled."""
+    """Returns the entry points of the programs that were compiled."""
     return [program["entry_point"] for program in activity.programs if program["segments"]]
 
 

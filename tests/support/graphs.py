@@ -31,7 +31,7 @@ def assert_close(actual, expected, tolerance=TOLERANCE, what=""):
 
 
 def trace(function, *types, updates=None):
-    """The graph of `function`. `updates` maps an input's position to that of its new value."""
+    """Returns the graph of `function`. `updates` maps an input's position to its new value's."""
     with ir.building() as built:
         inputs = tuple(ir.placeholder(f"x{i}", *type_) for i, type_ in enumerate(types))
         results = function(*inputs)
@@ -47,7 +47,7 @@ def trace(function, *types, updates=None):
 
 
 def constant(array):
-    """As a served model's weight."""
+    """Returns the array as a served model's weight."""
     return Weight("weight", array).as_value()
 
 
@@ -64,7 +64,7 @@ def kernels_of(compiled):
 
 
 def fenced(array, at_start=False):
-    """A copy that touches a forbidden page, so that reading or writing past that end crashes."""
+    """Returns a copy that touches a forbidden page, so that any access past that end crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE) + 2
     memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), "uint8")
     for fence in (0, pages - 1):
@@ -77,7 +77,7 @@ def fenced(array, at_start=False):
 
 
 def outputs_and_inputs(run, arrays, at_start=False):
-    """The inputs are compared too: only those that the graph updates may change."""
+    """Returns the outputs, then the inputs, since only those that the graph updates may change."""
     copies = [fenced(np.asarray(array), at_start) for array in arrays]
     outputs = run(copies)
     assert outputs is not None, "the plan refused its inputs"
@@ -93,7 +93,7 @@ def check_compiled(compiled, graph, arrays, tolerance=TOLERANCE):
 
 
 def check_in_bfloat16(backend, rows):
-    """Against the same roundings in NumPy. Returns how many of the rows have any."""
+    """Checks the rows against the same roundings in NumPy, and returns how many have any."""
     count = 0
     for row in rows:
         rounding = optimize(row.graph, backend.options)
@@ -107,7 +107,7 @@ def check_in_bfloat16(backend, rows):
 
 
 def check_graph(graph, arrays, tolerance=TOLERANCE):
-    """With its kernels, and decomposed into loops after a trip through its serial form."""
+    """Checks a graph with its kernels, and as loops alone after a trip through its serial form."""
     compiled = compile_graph(graph)
     check_compiled(compiled, graph, arrays, tolerance)
     text = serial.dumps(graph)
@@ -117,3 +117,12 @@ def check_graph(graph, arrays, tolerance=TOLERANCE):
     plain = compile_graph(reloaded, skip={*everything, *kernels_of(compiled)})
     check_compiled(plain, graph, arrays, tolerance)
     return compiled
+
+
+def check_function(function, *arrays, **options):
+    """Traces the function for these arrays, checks its graph, and returns it compiled."""
+    return check_graph(trace(function, *map(type_of, arrays), **options), arrays)
+
+
+def arena_bytes(compiled):
+    return compiled.executable.statistics().arena_bytes

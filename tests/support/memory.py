@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def resident_mb(collect=True):
-    """Without the free blocks that malloc keeps, which come and go by tens of MB."""
+    """Returns the resident memory without malloc's free blocks, which vary by tens of MB."""
     if collect:
         gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Small training programs."""
+"""Builds small training programs."""
 
 import numpy as np
 import paddle
@@ -26,7 +26,7 @@ def classifier(make_model, feed, make_optimizer=lambda: paddle.optimizer.Momentu
 
 
 def small_convnet():
-    """For `batch(n, 3, 8, 8)`. It has weights, running statistics and optimizer state."""
+    """Returns a net for `batch(n, 3, 8, 8)` that has both weights and running statistics."""
     return nn.Sequential(
         nn.Conv2D(3, 8, 3, bias_attr=False), nn.BatchNorm2D(8), nn.ReLU(), nn.MaxPool2D(2),
         nn.Flatten(), nn.Linear(72, 10),

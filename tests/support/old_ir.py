@@ -38,7 +38,7 @@ def with_gradients(function, feed, wanted=None, dynamic=False):
 
 
 def history(program, feeds):
-    """All that a new session fetches for these feeds, then the state that it is left with."""
+    """Returns all that a new session fetches for these feeds, then the state that it ends with."""
     session = program.start()
     fetched = [result for feed in feeds for result in session.run(**feed)]
     stored = (session.scope.find_var(v.name) for v in program.main.list_vars() if v.persistable)
@@ -46,7 +46,7 @@ def history(program, feeds):
 
 
 def check(program, feeds=({},), tolerance=TOLERANCE, **options):
-    """Against stock Paddle. Returns what the bridge did."""
+    """Checks a program against stock Paddle, and returns what the bridge did."""
     expected = history(program, feeds)
     with bridged(**options) as activity:
         actual = history(program, feeds)

@@ -1,4 +1,4 @@
-"""The op harness. A test module lists `CASES` and says `test_op = optest.table(CASES)`."""
+"""To test ops, a module lists `CASES` and says `test_op = optest.table(CASES)`."""
 
 import contextlib
 import fnmatch
@@ -12,7 +12,9 @@ import pytest
 
 import paddle_bridge
 from paddle_bridge.frontend.eager.host import suspended
+from paddle_bridge.ops.registry import TRANSLATORS
 
+from .coverage import assert_engine_ran
 from .dygraph import ignoring_costs, refusals
 from .graphs import TOLERANCE, assert_close, check_graph
 from .programs import Activity, Program, bridged, recorded_calls
@@ -44,12 +46,12 @@ def uniform(low, high, *shape, dtype="float32"):
 
 
 def integers(low, high, *shape, dtype="int64"):
-    """From `low` up to but not including `high`. As floats, they make ties likely."""
+    """Draws integers from `low` to `high - 1`. As floats, they make ties likely."""
     return Input(lambda rng: np.asarray(rng.integers(low, high, shape)).astype(dtype))
 
 
 def whole(*shape):
-    """Floats from -3 to 3 that tie with each other, and sit on the kinks of activations."""
+    """Draws whole floats from -3 to 3, which tie and sit on the kinks of activations."""
     return integers(-3, 4, *shape, dtype="float32")
 
 
@@ -62,9 +64,11 @@ def given(values, dtype="float32"):
 
 
 class Case:
-    """One row: `function` of the inputs, forward and backward, must match stock Paddle.
+    """A case is one row: `function` of the inputs, forward and backward, must match stock Paddle.
 
     label:     Paddle's name for the op, which the engine must run; then, after a space, any words.
+               If the row has gradients and there is a translator for `<op>_grad`, that too.
+    also:      more ops that the engine must run.
     reference: a float64 NumPy function, for where stock Paddle is wrong. Its gradients are taken
                numerically, so keep the inputs small and away from kinks.
     kernel:    a kernel that the plan must contain, maybe with wildcards.
@@ -74,7 +78,7 @@ class Case:
     """
 
     def __init__(
-        self, label, function, *inputs,
+        self, label, function, *inputs, also=(),
         reference=None, kernel=None, grad=True, dynamic=True, eager=True, tolerance=TOLERANCE,
     ):  # fmt: skip
         self.label, self.function, self.reference, self.kernel = label, function, reference, kernel
@@ -85,6 +89,9 @@ class Case:
         self.wanted = [
             i for i, x in enumerate(inputs) if grad and x.grad and self.arrays[i].dtype.kind == "f"
         ]
+        op = label.split()[0]
+        has_gradient = self.wanted and f"{op}_grad" in TRANSLATORS
+        self.ops = [op, *also, f"{op}_grad"] if has_gradient else [op, *also]
 
     def program(self, dynamic=False):
         """Fetches the outputs, then the gradients for random weights on the outputs."""
@@ -149,7 +156,7 @@ class Case:
         return gradient
 
     def graphs(self, dynamic=False):
-        """The `(graph, input arrays)` that the engine is given for this row."""
+        """Returns the `(graph, input arrays)` that the engine is given for this row."""
         session = self.program(dynamic).start()
         with recorded_calls() as calls, bridged():
             session.run()
@@ -163,7 +170,7 @@ class Case:
                 actual = program.start().run()
             for i, pair in enumerate(zip(actual, expected, strict=True)):
                 assert_close(*pair, self.tolerance, f"fetch {i}")
-            assert self.label.split()[0] in {op.removesuffix("_") for op in activity.offloaded}
+            assert_engine_ran(activity, self.ops)
             assert not self.kernel or fnmatch.filter(activity.kernels, self.kernel)
         with recorded_calls() as calls, bridged():
             program.start().run()
@@ -227,8 +234,15 @@ def _listed(results):
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
+def _for_each(cases):
+    rows = [pytest.param(c, id=c.label, marks=pytest.mark.covers(*c.ops)) for c in cases]
+    return pytest.mark.parametrize("case", rows)
+
+
 def table(cases):
-    @pytest.mark.parametrize("case", cases, ids=lambda case: case.label)
+    """Returns a test of each row, in a program and in dygraph."""
+
+    @_for_each(cases)
     def test_op(case):
         case.check()
         if case.eager:
@@ -238,10 +252,10 @@ def table(cases):
 
 
 def eager_table(cases):
-    """Is for kernels that only dygraph calls. A label starts with one that the engine must run."""
+    """Returns a test of each row in dygraph alone, for the kernels that only dygraph calls."""
 
-    @pytest.mark.parametrize("case", cases, ids=lambda case: case.label)
+    @_for_each(cases)
     def test_op(case):
-        assert case.label.split()[0] in case.check_eagerly().offloaded
+        assert_engine_ran(case.check_eagerly(), case.ops)
 
     return test_op

@@ -44,7 +44,7 @@ class Program:
         self.fetches = list(fetches) if isinstance(fetches, tuple | list) else [fetches]
 
     def start(self, seed=0):
-        """A new scope and executor, with the weights that this seed gives."""
+        """Returns a new scope and executor, with the weights that this seed gives."""
         return Session(self, seed)
 
 
@@ -67,14 +67,14 @@ class Session:
             return self.executor.run(program.main, program.feed | feed, program.fetches)
 
     def state(self):
-        """Parameters, running statistics and the optimizer's state, by name."""
+        """Returns the parameters, the running statistics and the optimizer's state, by name."""
         names = (v.name for v in self.program.main.list_vars() if v.persistable and v.has_name)
         variables = {name: self.scope.find_var(name) for name in names}
         return {name: np.array(v.get_tensor()) for name, v in variables.items() if v}
 
 
 def _recording():
-    """The report's entry for dygraph, without its segments."""
+    """Returns the report's entry for dygraph without its segments, and then the segments."""
     counts = {
         "ops_total": 0,
         "ops_offloaded": 0,
@@ -89,7 +89,7 @@ def _recording():
 
 
 class Activity:
-    """What the bridge has done since this was made."""
+    """An activity tells what the bridge has done since it was made."""
 
     def __init__(self):
         self._first_program, self._runs = len(PROGRAMS), report._engine_runs()
@@ -112,7 +112,7 @@ class Activity:
         ] + self.traces
 
     def counted(self, key, *fields):
-        """The new entries of one of dygraph's lists, as counts by these fields."""
+        """Returns the new entries of one of dygraph's lists, as counts by these fields."""
         counts = Counter()
         for sign, entries in ((1, _recording()[0][key]), (-1, self._counts[key])):
             for entry in entries:
@@ -121,7 +121,7 @@ class Activity:
 
     @property
     def eager_ops(self):
-        """How many kernel calls the engine has run, and how many there were."""
+        """Returns how many kernel calls the engine has run, and how many there were."""
         return tuple(
             _recording()[0][key] - self._counts[key] for key in ("ops_offloaded", "ops_total")
         )
@@ -129,6 +129,11 @@ class Activity:
     @property
     def offloaded(self):
         return [op for segment in self.segments for op in segment["ops"]]
+
+    @property
+    def ran(self):
+        """Lists the ops of those segments that were not just compiled, but also run."""
+        return [op for segment in self.segments if segment["runs"] for op in segment["ops"]]
 
     @property
     def fallbacks(self):

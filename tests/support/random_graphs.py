@@ -1,4 +1,4 @@
-"""Seeded random graphs: chains of views, arithmetic and reductions that reuse earlier values."""
+"""Makes seeded random graphs of views, arithmetic and reductions that reuse earlier values."""
 
 import math
 import os
@@ -140,7 +140,7 @@ MASKED_MOVES = [*[_pad] * 8, *[_window] * 5, *[_slice, _concat, _widen] * 2, *MO
 
 
 def random_graph(seed):
-    """A graph, and a function from a batch size to its inputs. Some inputs are updated."""
+    """Returns a graph, and a function from a batch size to its inputs. It updates some inputs."""
     rng = random.Random(seed)
     shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
     while math.prod(shape) > 5000:
@@ -167,7 +167,7 @@ def random_graph(seed):
 
 
 def small_graph(seed, dtype):
-    """A graph of small fixed sizes, and its inputs.
+    """Returns a graph of small fixed sizes, and its inputs.
 
     Such sizes become literals, so LLVM folds their masks. Each result overwrites an input, so that
     a test can fence it too.

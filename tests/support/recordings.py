@@ -1,4 +1,4 @@
-"""Graphs with their inputs, for backends that are checked without Paddle beside them."""
+"""Records graphs with their inputs, for backends that are checked without Paddle beside them."""
 
 import importlib.util
 import sys
@@ -22,7 +22,8 @@ from .optest import Case
 from .programs import Program
 
 ROOT = Path(__file__).parents[2]
-OP_TESTS = sorted(Path(ROOT, "tests/ops").glob("test_*.py"))
+# The rows of `test_eager.py` cannot be built as programs.
+OP_TESTS = sorted(path for path in ROOT.glob("tests/ops/test_*.py") if path.stem != "test_eager")
 
 
 class Recording(NamedTuple):
@@ -46,7 +47,10 @@ def _serves_open_sizes(case):
 
 
 def of_op_tests(path):
-    """Every row, and every fourth again with its first size left open. Not what only a CPU runs."""
+    """Records every row, and every fourth again with its first size left open.
+
+    Graphs that only a CPU can run are left out.
+    """
     tables = (x for x in vars(load(path)).values() if isinstance(x, list))
     cases = dict.fromkeys(row for table in tables for row in table if isinstance(row, Case))
     return [
@@ -59,7 +63,7 @@ def of_op_tests(path):
 
 
 def of_training_step(workload, shape):
-    """A model of the benchmark, with its first weights. Nothing is compiled or run."""
+    """Records a model of the benchmark, with its first weights. Nothing is compiled or run."""
     benchmark = ROOT / "scripts/benchmark"
     work = load(benchmark / "workloads.py").WORKLOADS[workload]
     x, y = type(work)(work.model, shape).batch()
@@ -95,7 +99,7 @@ def of_training_step(workload, shape):
 
 
 def of_gpu_paths():
-    """What the op tests are too small to reach: each schedule of threads, and each cuDNN graph."""
+    """Records each schedule of threads and each cuDNN graph, which the op tests cannot reach."""
     rng = np.random.default_rng(0)
     window = {"window": (3, 3), "geometry": WindowGeometry((2, 2), (1, 1), (1, 1), (1, 1))}
     plain = {"geometry": WindowGeometry((1, 1), (1, 1), (1, 1), (1, 1)), "groups": 1}

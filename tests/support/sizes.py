@@ -1,4 +1,4 @@
-"""For rows of the op harness whose first input has more open sizes than the batch."""
+"""Leaves more sizes open than the batch, in the first input of a row of the op harness."""
 
 import paddle
 

@@ -106,7 +106,9 @@ def serve(config: Any, compiler: Compiler) -> ServedModel | None:
     Returns None if Paddle is to run the model, and the report then says why. Raises BadModel or
     Declined.
     """
-    model, threads = SavedModel(config), compiler.threads
+    model = SavedModel(config)
+    # Some of Paddle's kernels race on repeated indices, so they get only the config's threads.
+    threads = min(config.cpu_math_library_num_threads(), compiler.threads)
     if not model.parameters:
         raise Declined("it has no parameters")
     weights = {name: Weight(name, parameter.array) for name, parameter in model.parameters.items()}

@@ -49,7 +49,7 @@ def test_paddles_own_flags_change_nothing(flag, tmp_path):
     assert in_new_process(script, *files, tmp_path / "expected.npy", **settings).split()[-1] == "2"
 
 
-def test_scraps_between_unsupported_ops_stay_with_paddle(tmp_path):
+def test_tiny_clusters_between_unsupported_ops_stay_with_paddle(tmp_path):
     linear = nn.Linear(4, 4)
 
     def forward(x):

@@ -57,6 +57,7 @@ def test_a_convolution_absorbs_all_that_follows(name, fixed, tmp_path):
     assert kernels[0] == "layer"
 
 
+@pytest.mark.covers("builtin.parameter")
 @open_and_fixed_sizes
 def test_a_product_of_rank_3_absorbs_all_that_follows(fixed, tmp_path):
     linear = nn.Linear(10, 70, bias_attr=nn.initializer.Normal())
@@ -239,3 +240,21 @@ def test_folding_changes_no_result(name, tmp_path):
     net.channels = net.create_parameter([80], default_initializer=nn.initializer.Uniform(1, 3))
     linear.weight.set_value((linear.weight * 8).round() / 8)  # so that the sums are exact
     assert "layer" in served_kernels(net, tmp_path, [(normal(8, 80) * 8).round() / 8], False)
+
+
+@pytest.mark.parametrize(
+    ("weights", "deny", "kernel"),
+    [
+        (nn.initializer.Normal(std=0.1), (), "winograd"),
+        (nn.initializer.Constant(1), (), "layer"),
+        (nn.initializer.Constant(1), "layer", "winograd"),
+    ],
+    ids=["ordinary", "ones", "ones with layer denied"],
+)
+def test_the_report_names_the_kernel_that_takes_over_from_winograd(weights, deny, kernel, tmp_path):
+    conv = nn.Conv2D(32, 32, 3, padding=1, weight_attr=weights)
+    net, x = Net(conv, conv), np.abs(normal(1, 32, 12, 12))
+    files = save(net, tmp_path, [-1, 32, 12, 12])
+    with bridged(deny=deny) as activity:
+        assert_matches(net, create(files), x)
+    assert [name for name in activity.kernels if name != "loop"] == [kernel]

@@ -1,5 +1,6 @@
 """The Predictor's interface, as clients use it."""
 
+import ctypes
 import gc
 import shutil
 
@@ -102,6 +103,14 @@ def test_threads_are_honoured_up_to_the_allowed_cores(
     with bridged(threads=flag) as activity:
         assert_matches(net, inference.create_predictor(config), X)
     assert activity.programs[0]["threads"] == min(expected, allowed_cores())
+
+
+def test_paddles_own_kernels_get_no_threads_that_nobody_asked_for(net, files):
+    """With more than one, its `index_put` would race on repeated indices, in dygraph too."""
+    with bridged():
+        predictor = inference.create_predictor(configured(*files))
+        assert ctypes.CDLL("libiomp5.so").omp_get_max_threads() == 1
+        assert_matches(net, predictor, X)
 
 
 def test_a_read_only_folder_with_an_unusual_name(net, files, tmp_path):

@@ -1,4 +1,4 @@
-"""A GPU made of the host, for tests only: the real backend runs on it from end to end.
+"""Simulates a GPU on the host, so that tests can run the real backend from end to end.
 
 Its library takes the place of the CUDA runtime, and of executing cuDNN and cuBLASLt. Each batch of
 generated kernels goes through NVRTC for sm_90, and then through g++ to be run.
@@ -46,7 +46,7 @@ def _nvidia(name):
 
 
 def _build(source, *arguments):
-    """A shared library, kept for as long as its source and this folder's C++ do not change."""
+    """Builds a shared library, which is kept until its source or this folder's C++ changes."""
     own = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]*")))
     target = CACHE / f"{hashlib.sha256(own + f'{source}{arguments}'.encode()).hexdigest()}.so"
     if not target.exists():
@@ -106,7 +106,7 @@ class HostGpu:
 
     @contextlib.contextmanager
     def setting(self, name, value):
-        """One of the switches at the top of runtime.cc."""
+        """Gives access to one of the switches at the top of runtime.cc."""
         switch = (ctypes.c_bool if isinstance(value, bool) else ctypes.c_size_t).in_dll(
             self.library, name
         )
@@ -119,5 +119,5 @@ class HostGpu:
 
 @functools.cache
 def install():
-    """For the rest of the process."""
+    """Puts the simulated GPU in place for the rest of the process."""
     return HostGpu()

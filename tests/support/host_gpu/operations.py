@@ -60,7 +60,7 @@ class Graphs:
         return np.lib.stride_tricks.as_strided(first, shape, strides)
 
     def tensor(self, name):
-        """A copy, if it is in bfloat16."""
+        """Returns the tensor's elements, which are a copy if it is in bfloat16."""
         array = self.stored(name)
         return (array.astype(np.uint32) << 16).view("f") if array.dtype == np.uint16 else array
 
@@ -160,7 +160,7 @@ def _padded(contents, shape, before, after, fill):
 
 
 def _taps(window, positions, strides, dilations):
-    """Each entry of the window, with the pixels that it meets."""
+    """Gives each entry of the window, with the pixels that it meets."""
     for tap in itertools.product(*map(range, window)):
         axes = zip(tap, positions, strides, dilations, strict=False)
         yield tap, (..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, n, s, d in axes))

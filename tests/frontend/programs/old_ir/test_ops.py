@@ -203,7 +203,22 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.kind)
+# No test in PIR reaches these translators.
+ONLY_HERE = {
+    "cross_entropy": ["cross_entropy", "cross_entropy_grad"],
+    "cross_entropy2": ["cross_entropy2", "cross_entropy_grad2"],
+    "lookup_table": ["lookup_table", "lookup_table_grad"],
+    "lrn": ["lrn", "lrn_grad"],
+    "mul": ["matmul_with_flatten", "matmul_with_flatten_grad"],
+    "top_k": ["topk_v1"],
+}
+
+
+def marked(row):
+    return pytest.param(row, id=row.kind, marks=pytest.mark.covers(*ONLY_HERE.get(row.kind, ())))
+
+
+@pytest.mark.parametrize("row", [marked(row) for row in ROWS])
 def test_op(row):
     check(row.program())
 
