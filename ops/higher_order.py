@@ -403,7 +403,7 @@ def matmul_double_grad(
     return product.double_grad(grad_x_grad, grad_y_grad)
 
 
-@translates("conv2d_grad_grad", "conv3d_double_grad", "depthwise_conv2d_double_grad")
+@translates("conv2d_grad_grad", "conv3d_double_grad")
 def conv_double_grad(
     input: Value,
     filter: Value,

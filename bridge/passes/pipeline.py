@@ -1,4 +1,4 @@
-"""The pipeline is every pass, in the order in which they run, for all devices."""
+"""The pipeline lists the passes that optimise a graph, in their order, for all devices."""
 
 from __future__ import annotations
 
@@ -53,6 +53,7 @@ class Pass(NamedTuple):
     is_optional: bool = True  # whether FLAGS_bridge_deny can skip it
     needs_weights: bool = False  # it is for graphs with constant weights, as in a served model
     needs_bfloat16: bool = False
+    corrects_paddle: bool = False  # it is more exact than Paddle's kernels
 
 
 def _alone(rewrite: Callable[[Graph], Graph]) -> Callable[[Graph, Options], Graph]:
@@ -76,14 +77,17 @@ def _narrow_products(graph: Graph, options: Options) -> Graph:
 
 
 PIPELINE = [
-    Pass("hand_written_loss", _alone(fuse_cross_entropy)),
+    # These see every fused op that the translators made.
+    Pass("hand_written_loss", _alone(fuse_cross_entropy), corrects_paddle=True),
     Pass("pooling", _alone(simplify_pooling)),
+    # With constant weights, only fused ops that have a kernel or are in MATCHED_OPS get further.
     Pass("decompose", _decompose_for_layers, is_optional=False, needs_weights=True),
     Pass("simplify", _alone(simplify), needs_weights=True),
     Pass("constants", _alone(fold_constants), needs_weights=True),
     Pass("layers", _alone(LAYERS), needs_weights=True),
     Pass("constants", _alone(fold_constants), needs_weights=True),
     Pass("narrow_attention", _narrow_attention, is_optional=False, needs_bfloat16=True),
+    # From here on, a pattern can match only primitives and fused ops that have a kernel.
     Pass("decompose", _decompose, is_optional=False),
     Pass("simplify", _alone(simplify)),
     Pass("epilogues", _alone(EPILOGUES)),
@@ -93,6 +97,7 @@ PIPELINE = [
     Pass("recomputation", lambda graph, options: recompute(graph, options.library)),
 ]
 OPTIONAL_PASSES = list(dict.fromkeys(each.name for each in PIPELINE if each.is_optional))
+CORRECTING_PASSES = frozenset(each.name for each in PIPELINE if each.corrects_paddle)
 
 
 def optimize(graph: Graph, options: Options) -> Graph:

@@ -32,7 +32,6 @@ DOUBLE = {
     "conv2d_grad_grad": (partial(F.conv2d, stride=2, padding=1), IMAGES, normal(3, 4, 3, 3)),
     "conv3d_double_grad": (F.conv3d, normal(2, 3, 4, 4, 4), normal(4, 3, 2, 2, 2)),
     "cos_double_grad": (paddle.cos, X),
-    "depthwise_conv2d_double_grad": (partial(F.conv2d, groups=4), IMAGES, normal(8, 1, 3, 3)),
     "divide_double_grad": (paddle.divide, X, uniform(1, 2, 5)),
     "elu_double_grad": (partial(F.elu, alpha=0.7), X),
     "leaky_relu_double_grad": (F.leaky_relu, X),

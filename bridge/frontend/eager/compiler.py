@@ -13,6 +13,7 @@ from paddle_bridge.errors import BridgeError
 from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.compiling import compiling
 from paddle_bridge.partition.partitioner import DENIED
+from paddle_bridge.passes.pipeline import CORRECTING_PASSES
 from paddle_bridge.runtime.compiler import Compiler
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Source
@@ -25,8 +26,6 @@ MAX_STRUCTURES = 256
 MAX_VARIANTS = 8  # of one structure
 MAX_EXACT_VARIANTS = 2  # fully specialised ones, for an op that cannot be generalised
 MAX_SAMPLES = 8
-# These passes are more exact than Paddle, so a step's result would change once it was compiled.
-CORRECTING_PASSES = {"hand_written_loss"}
 
 Sample = Sequence[int]
 
@@ -82,6 +81,7 @@ class TraceCompiler:
         """
         if len(structure.segments) >= MAX_VARIANTS:
             return False
+        # A step's result must not change once it is compiled.
         compiler = Compiler("dygraph", replace(settings, deny=settings.deny | CORRECTING_PASSES))
         trace = Trace.described_by(*request.describe())
         missed: list[Sample] = request.samples
