@@ -87,7 +87,7 @@ CPU_LIBRARIES = ["libiomp5.so", "libdnnl.so.3", "libmvec.so.1"]  # generated loo
 # OpenMP calls must reach libiomp5, as oneDNN's do, so -fopenmp is kept from the linker.
 cpu = extension("_cpu", ["core", "cpu", "onednn", "python"], CPU_LIBRARIES)
 cpu.extra_compile_args += ["-fopenmp"]
-PADDLE_LIBRARIES = ["libpaddle.so", "libphi_core.so", "libcommon.so"]
+PADDLE_LIBRARIES = ["libpaddle.so", "libphi_core.so", "libcommon.so", "libiomp5.so"]
 engine_op = extension("_engine_op", ["paddle", "eager"], PADDLE_LIBRARIES)
 engine_op.sources = [as_one_source("paddle"), as_one_source("eager")]
 engine_op.define_macros += [("PADDLE_WITH_CUSTOM_KERNEL", None), ("PADDLE_NO_PYTHON", None)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -30,24 +31,17 @@ class Part(NamedTuple):
     after: list[int]  # the earlier parts whose results it reads
 
 
-class SegmentEntry:
-    """A segment's entry reads its variants while it lives, and keeps only plain data afterwards."""
+class _Snapshot(NamedTuple):
+    runs: int = 0
+    variants: int = 0
+    arena_bytes: int = 0
+    kernels: Sequence[dict[str, Any]] = ()
+    timelines: Sequence[Timeline] = ()
 
-    def __init__(self, ops: Sequence[str], segment: object, variants: Sequence[Variant]) -> None:
-        self.ops, self._variants = list(ops), variants
-        self._final: tuple[dict[str, Any], list[Timeline]] | None = None
-        weakref.finalize(segment, self._freeze).atexit = False
-
-    def as_dict(self) -> dict[str, Any]:
-        return self._snapshot()[0]
-
-    def timelines(self) -> list[Timeline]:
-        return self._snapshot()[1]
-
-    def _snapshot(self) -> tuple[dict[str, Any], list[Timeline]]:
-        variants = list(self._variants)  # the collector may freeze this entry at any moment
-        if self._final is not None:
-            return self._final
+    @staticmethod
+    def of(variants: Sequence[Variant]) -> _Snapshot:
+        if not variants:
+            return _Snapshot()
         timelines = [
             Timeline.of(variant.plan, _kernels(variant), runs)
             for variant in variants
@@ -58,16 +52,60 @@ class SegmentEntry:
             pairs = zip(timelines[0].kernels, timelines[0].typical(), strict=True)
             kernels = [{**kernel, **timing} for kernel, timing in pairs]
         statistics = [variant.executable.statistics() for variant in variants]
-        return {
-            "ops": self.ops,
-            "runs": sum(each.runs for each in statistics),
-            "variants": len(statistics),
-            "arena_bytes": statistics[0].arena_bytes,
-            "kernels": kernels,
-        }, timelines
+        runs = sum(each.runs for each in statistics)
+        return _Snapshot(runs, len(variants), statistics[0].arena_bytes, kernels, timelines)
 
-    def _freeze(self) -> None:
-        self._final, self._variants = self._snapshot(), []
+    def plus(self, other: _Snapshot) -> _Snapshot:
+        """Adds up the counts, and keeps the kernels of the one that has run more."""
+        chief = max(self, other, key=lambda each: (each.runs, each.variants))
+        return chief._replace(
+            runs=self.runs + other.runs,
+            variants=self.variants + other.variants,
+            timelines=[*self.timelines, *other.timelines],
+        )
+
+
+class Usage:
+    """A usage tells how the variants of a segment and of its specialisations have run.
+
+    It reads each one's variants while that lives, and keeps only plain data afterwards.
+    """
+
+    def __init__(self) -> None:
+        # The collector may end a segment at any moment, so each change is one assignment.
+        self._parts: list[Sequence[Variant] | _Snapshot] = []
+
+    def watch(self, segment: object, variants: Sequence[Variant]) -> None:
+        weakref.finalize(segment, self._close, len(self._parts)).atexit = False
+        self._parts.append(variants)
+
+    def snapshot(self) -> _Snapshot:
+        return functools.reduce(_Snapshot.plus, map(self._read, range(len(self._parts))))
+
+    def _read(self, index: int) -> _Snapshot:
+        part = self._parts[index]
+        return part if isinstance(part, _Snapshot) else _Snapshot.of(list(part))
+
+    def _close(self, index: int) -> None:
+        self._parts[index] = self._read(index)
+
+
+class SegmentEntry(NamedTuple):
+    ops: Sequence[str]
+    usage: Usage
+
+    def as_dict(self) -> dict[str, Any]:
+        runs, variants, arena_bytes, kernels, _ = self.usage.snapshot()
+        return {
+            "ops": list(self.ops),
+            "runs": runs,
+            "variants": variants,
+            "arena_bytes": arena_bytes,
+            "kernels": list(kernels),
+        }
+
+    def timelines(self) -> Sequence[Timeline]:
+        return self.usage.snapshot().timelines
 
 
 def _kernels(variant: Variant) -> list[dict[str, Any]]:

@@ -46,7 +46,7 @@ class Compiler:
     ) -> None:
         """Enters the program in the report. Each segment comes with the names of its ops."""
         seconds = time.perf_counter() - self._started
-        entries = [SegmentEntry(ops, segment, segment.variants) for ops, segment in segments]
+        entries = [SegmentEntry(ops, segment.usage) for ops, segment in segments]
         PROGRAMS.append(
             ProgramEntry(self._entry_point, self.threads, seconds, entries, fallbacks, parts)
         )

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from paddle_bridge.backends.backend import Backend, Variant
 from paddle_bridge.diagnostics.case import copies, results_of
 from paddle_bridge.diagnostics.check import Checker
+from paddle_bridge.diagnostics.entries import Usage
 from paddle_bridge.errors import BridgeError, Declined, report_fault
 from paddle_bridge.flags import Settings
 from paddle_bridge.ir import Graph, Origin
@@ -63,13 +64,17 @@ class Segment:
     A check that fails on the data is final, though: Paddle might index out of range.
     """
 
-    def __init__(self, source: Source, backend: Backend, settings: Settings) -> None:
+    def __init__(
+        self, source: Source, backend: Backend, settings: Settings, usage: Usage | None = None
+    ) -> None:
         """Makes a segment that has no plan until one is added, or a call needs one."""
-        self.source, self.backend, self._settings = source, backend, settings
+        self.source, self.backend, self.settings = source, backend, settings
         self._checker = Checker(backend, source.reference) if settings.check else None
         self._lock = threading.Lock()
         self._declined: dict[tuple[InputSpec, ...], str] = {}
         self.variants: list[Variant] = []
+        self.usage = usage or Usage()
+        self.usage.watch(self, self.variants)
         self._masks: dict[tuple[InputSpec, ...], list[tuple[Any, ...]]] = {}
         self.draws = False  # whether it has random masks
         self.faulty = False  # compiling has failed, and is not tried again
@@ -106,7 +111,7 @@ class Segment:
     def _decline(self, arrays: Sequence[Array], reason: str) -> list[Array]:
         if not self.source.fallback:
             raise Declined(reason)
-        with deferring_to_paddle(reason, self._settings.strict):
+        with deferring_to_paddle(reason, self.settings.strict):
             return self.source.fallback(arrays)
 
     def with_masks(self, arrays: Sequence[Array], draw: DrawMask) -> Sequence[Array]:
@@ -177,7 +182,7 @@ class Segment:
 
     def _compiled(self, graph: Graph, *as_loops: Origin) -> Variant:
         variant = self.backend.compile(graph, *as_loops)
-        variant.executable.time_steps(self._settings.times_kernels)
+        variant.executable.time_steps(self.settings.times_kernels)
         return replace(variant, graph=graph) if self._checker else variant
 
     def _try_to_compile(self, graph: Graph, as_loops: Collection[Origin]) -> Variant | None:
@@ -194,12 +199,12 @@ class Segment:
         if as_loops.issuperset(origins):
             return self._give_up(RuntimeError(f"{kernel}: {reason}"))
         as_loops.update(origins)
-        what, strict = f"{kernel} is unavailable", self._settings.strict
+        what, strict = f"{kernel} is unavailable", self.settings.strict
         return report_fault(what, RuntimeError(reason), "loops replace it", strict=strict)
 
     def _give_up(self, error: Exception) -> None:
         what = "a program could not be compiled for new inputs"
-        report_fault(what, error, "Paddle takes over", strict=self._settings.strict)
+        report_fault(what, error, "Paddle takes over", strict=self.settings.strict)
         self.faulty = True
 
     def _add(self, variant: Variant) -> None:

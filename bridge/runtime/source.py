@@ -63,6 +63,8 @@ class Source(NamedTuple):
     # This says whether an input is in a form of the engine's own, which Paddle could not read.
     reads_private: bool = False
     reference: Reference | None = None  # for FLAGS_bridge_check, which otherwise uses NumPy
+    # These inputs are parameters of a model that is not being trained here, and may be frozen.
+    weights: Sequence[int] = ()
 
     @staticmethod
     def of(graph: Graph, reads_private: bool = False) -> Source:

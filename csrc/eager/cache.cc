@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/lock.h"
+#include "eager/appends.h"
 #include "eager/settings.h"
 #include "paddle/tensors.h"
 
@@ -85,11 +86,13 @@ bool Variant::fits(const std::vector<int64_t>& numbers) const {
   return true;
 }
 
-Variant::Inputs Variant::inputs(const Trace& trace, const std::vector<int64_t>& numbers) const {
+Variant::Inputs Variant::inputs(const Trace& trace, const std::vector<int64_t>& numbers,
+                                const std::function<Holder(size_t)>& store) const {
   Inputs inputs;
-  for (const Buffer& buffer : trace.buffers) {
+  for (size_t i = 0; i < trace.buffers.size(); ++i) {
+    const Buffer& buffer = trace.buffers[i];
     if (!buffer.is_input()) continue;
-    inputs.buffers.push_back(buffer.stored());
+    inputs.buffers.push_back(store(i));
     inputs.tensors.push_back(
         {inputs.buffers.back()->ptr(), from_paddle(buffer.dtype), buffer.stored_shape()});
   }
@@ -104,21 +107,43 @@ Variant::Inputs Variant::inputs(const Trace& trace, const std::vector<int64_t>& 
   return inputs;
 }
 
-bool Variant::try_run(Trace& trace, const std::vector<int64_t>& numbers) const {
+Specialisations::Found Variant::code_for(const Trace& trace) const {
+  if (!specialisations_) return {code_, {}};
+  std::vector<const Memory*> inputs, weights;
+  for (const Buffer& buffer : trace.buffers) {
+    if (buffer.is_input()) inputs.push_back(buffer.memory.get());
+  }
+  for (const size_t position : specialisations_->positions) weights.push_back(inputs[position]);
+  Specialisations::Found found = specialisations_->find(weights);
+  if (!found.code) found.code = code_;
+  return found;
+}
+
+bool Variant::try_run(Runnable& code, Trace& trace, const std::vector<int64_t>& numbers) const {
   static const auto& pool = *new auto(OutputPool::shared());
   std::vector<const Buffer*> outputs;
+  std::vector<Memory::Contents> results;
+  std::unordered_map<size_t, Holder> extended;  // the inputs whose bytes an output shares
   for (const Buffer& buffer : trace.buffers) {
     if (!buffer.is_input()) buffer.memory->set_contents({});  // such as the last step's gradients
-    if (buffer.is_output()) outputs.push_back(&buffer);
+    if (!buffer.is_output()) continue;
+    outputs.push_back(&buffer);
+    results.push_back({nullptr, buffer.is_channels_last});
+    if (!buffer.growth) continue;
+    results.back() = reserve_room(trace.buffers[buffer.growth->from], buffer);
+    extended[buffer.growth->from] = results.back().bytes;
   }
-  std::vector<Holder> results(outputs.size());
-  const auto allocate = [&](size_t index, DType, const Dims&) {
-    return (results[index] = pool->allocate(outputs[index]->memory->size()))->ptr();
+  const auto store = [&](size_t i) {
+    return trace.buffers[i].growth ? extended.at(i) : trace.buffers[i].stored();
   };
-  if (!code_->try_run(inputs(trace, numbers).tensors, allocate)) return false;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    outputs[i]->memory->set_contents({std::move(results[i]), outputs[i]->is_channels_last});
-  }
+  const auto allocate = [&](size_t index, DType, const Dims&) {
+    Holder& bytes = results[index].bytes;
+    if (!bytes) bytes = pool->allocate(outputs[index]->memory->size());
+    return bytes->ptr();
+  };
+  if (!code.try_run(inputs(trace, numbers, store).tensors, allocate)) return false;
+  for (size_t i = 0; i < outputs.size(); ++i)
+    outputs[i]->memory->set_contents(std::move(results[i]));
   ++runs;
   return true;
 }
@@ -143,7 +168,12 @@ Miss count_miss(const Trace& trace, const Signature& signature) {
     if (seen.count < cache.sightings_needed) return {Reason::kNotRecurring, {}};
     seen = {};
   }
-  Request request{trace, signature, {std::move(previous), signature.numbers}, {}};
+  const bool is_inference = trace.is_inference();
+  Request request{trace, signature, {std::move(previous), signature.numbers}, {}, {}};
+  for (const Buffer& buffer : trace.buffers) {
+    const bool may_be_weight = is_inference && !buffer.writes && !buffer.growth;
+    if (buffer.is_input()) request.inputs.push_back(may_be_weight ? buffer.memory : nullptr);
+  }
   for (Buffer& buffer : request.trace.buffers) buffer.memory.reset();
   return {Reason::kNotRecurring, std::move(request)};
 }

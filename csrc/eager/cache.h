@@ -6,6 +6,7 @@
 
 #include "core/runnable.h"
 #include "eager/signature.h"
+#include "eager/weights.h"
 
 namespace bridge::eager {
 
@@ -28,15 +29,24 @@ class Variant {
     std::vector<int64_t> parameters;
   };
 
-  Variant(int64_t id, Pattern pattern, std::shared_ptr<Runnable> code)
-      : id(id), pattern_(std::move(pattern)), code_(std::move(code)) {}
+  Variant(int64_t id, Pattern pattern, std::shared_ptr<Runnable> code,
+          std::shared_ptr<Specialisations> specialisations)
+      : id(id),
+        pattern_(std::move(pattern)),
+        code_(std::move(code)),
+        specialisations_(std::move(specialisations)) {}
 
   bool fits(const std::vector<int64_t>& numbers) const;
-  Inputs inputs(const Trace& trace, const std::vector<int64_t>& numbers) const;
+  // `store` returns the bytes of an input buffer, given its number.
+  Inputs inputs(const Trace& trace, const std::vector<int64_t>& numbers,
+                const std::function<Holder(size_t)>& store) const;
+
+  // Returns the code for the trace's present weights, or else the general code.
+  Specialisations::Found code_for(const Trace& trace) const;
 
   // Runs the trace. Returns false if the code was not made for these sizes, and throws if a check
   // fails on the data. Nothing has been written in either case.
-  bool try_run(Trace& trace, const std::vector<int64_t>& numbers) const;
+  bool try_run(Runnable& code, Trace& trace, const std::vector<int64_t>& numbers) const;
 
   const int64_t id;
   mutable std::atomic<int64_t> runs = 0;
@@ -44,6 +54,7 @@ class Variant {
  private:
   const Pattern pattern_;
   const std::shared_ptr<Runnable> code_;
+  const std::shared_ptr<Specialisations> specialisations_;  // or null
 };
 
 using Variants = std::vector<std::shared_ptr<const Variant>>;
@@ -54,6 +65,8 @@ struct Request {
   Signature signature;
   std::vector<std::vector<int64_t>> samples;  // the numbers of its sightings that nothing fitted
   std::string line;
+  // These are its inputs, with null for each that may not be frozen.
+  std::vector<std::weak_ptr<Memory>> inputs;
 };
 
 struct Miss {

@@ -66,9 +66,10 @@ py::tuple describe(const Trace& trace, const Signature& signature) {
   auto start = signature.starts.begin();
   py::list buffers, calls;
   for (const Buffer& buffer : trace.buffers) {
+    const py::object axis = buffer.growth ? py::cast(buffer.growth->axis) : py::none();
     buffers.append(py::make_tuple(name_of(buffer.dtype), buffer.shape.size(), *start++,
                                   buffer.is_input(), buffer.is_updated(), buffer.is_output(),
-                                  buffer.is_channels_last));
+                                  buffer.is_channels_last, axis));
   }
   const auto described = [&](const std::vector<View>& views) {
     py::list list;
@@ -96,8 +97,9 @@ py::tuple describe(const Trace& trace, const Signature& signature) {
 
 py::tuple replay_for_check(const Comparison& comparison, bool each_call) {
   Trace trace = comparison.trace.with_memory_of_its_own();
+  const auto store = [&](size_t i) { return trace.buffers[i].stored(); };
   const py::list inputs =
-      copies_of(comparison.variant->inputs(trace, comparison.signature.numbers).tensors);
+      copies_of(comparison.variant->inputs(trace, comparison.signature.numbers, store).tensors);
   py::list calls, outputs, updates;
   const Observer observe = [&](const Call& call, bool has_run) {
     py::list arrays;

@@ -1,6 +1,7 @@
 #include "eager/dispatch.h"
 
 #include "eager/statistics.h"
+#include "eager/weights.h"
 #include "paddle/phi/core/kernel_context.h"
 
 namespace bridge::eager {
@@ -124,6 +125,7 @@ void run_at_once(Recorder& recorder, const Kernel& kernel, const Arguments& argu
     recorder.catch_up();
   }
   kernel.count(reason);
+  note_uses(kernel, arguments);
   {
     const Stopwatch stopwatch(statistics.paddle_nanoseconds);
     const Suspension suspension;

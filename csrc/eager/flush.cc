@@ -5,6 +5,9 @@
 namespace bridge::eager {
 namespace {
 
+// A decoding step has at most about this many traces besides its chunks.
+constexpr int kFlushesInStep = 16;
+
 template <typename Function>
 void for_each_recorder(Threads threads, Function function) {
   for (; threads; threads &= threads - 1) {
@@ -15,17 +18,19 @@ void for_each_recorder(Threads threads, Function function) {
 
 }  // namespace
 
-void Recorder::flush(Threads threads, const std::string& cause, Recurrence recurrence) {
+void Recorder::flush(Threads threads, const std::string& cause, Ending ending) {
   const std::string line = host::users_line();
   for_each_recorder(threads & ~bit_,
                     [&](Recorder& other) { other.flush_without_python(cause, line); });
   if (!(threads & bit_)) return;
 
   std::unique_lock lock(mutex_);
+  collect_launched();
   if (trace_.calls.empty()) return;
   statistics.count_flush(cause, line);
+  trace_.is_chunk = ending == kChunk;
   trace_.complete();
-  if (recurrence == kWillNotRecur) return run_in_paddle(Reason::kNotRecurring);
+  if (ending == kWillNotRecur) return finish_in_paddle(Reason::kNotRecurring);
   const Signature signature(trace_, settings.id);
   if (run_compiled(signature)) return;
   Miss miss = count_miss(trace_, signature);
@@ -36,11 +41,12 @@ void Recorder::flush(Threads threads, const std::string& cause, Recurrence recur
     lock.lock();
     if (trace_.calls.empty() || run_compiled(signature)) return;
   }
-  run_in_paddle(miss.reason);
+  finish_in_paddle(miss.reason);
 }
 
 void Recorder::flush_without_python(std::string cause, std::string line) {
   const std::lock_guard lock(mutex_);
+  collect_launched();
   if (trace_.calls.empty()) return;
   if (line.empty()) {
     unplaced_flushes_.push_back(std::move(cause));
@@ -48,60 +54,122 @@ void Recorder::flush_without_python(std::string cause, std::string line) {
   } else {
     statistics.count_flush(std::move(cause), line);
   }
+  trace_.is_chunk = false;
   trace_.complete();
   const Signature signature(trace_, settings.id);
   if (run_compiled(signature)) return;
   Miss miss = count_miss(trace_, signature);
-  if (miss.request) {
-    requests_.emplace_back(std::move(*miss.request)).line = line;
-    is_behind_ = true;
-  }
-  run_in_paddle(miss.reason);
+  postpone(miss, line);
+  finish_in_paddle(miss.reason);
 }
 
+void Recorder::postpone(Miss& miss, const std::string& line) {
+  if (!miss.request) return;
+  requests_.emplace_back(std::move(*miss.request)).line = line;
+  is_behind_ = true;
+}
+
+// Returns false if the trace is still to be run, because no code is compiled for it.
 bool Recorder::run_compiled(const Signature& signature) {
+  // After a chunk has failed, only a replay can leave out what a script would not have reached.
+  if (failure_) return finish_in_paddle(Reason::kBadIndex), true;
+  Candidates candidates;
+  bool awaits_code = false;
   for (const auto& variant : variants_for(signature)) {
     if (!variant->fits(signature.numbers)) continue;
+    auto [code, offer] = variant->code_for(trace_);
+    if (offer) {
+      offers_.push_back(std::move(*offer));
+      is_behind_ = awaits_code = true;
+    }
     if (settings.is_checking) {
       comparisons_.push_back({variant, signature, trace_.with_memory_of_its_own()});
-      run_in_paddle(Reason::kChecked);
       is_behind_ = true;
-      return true;
+      return finish_in_paddle(Reason::kChecked), true;
     }
-    try {
-      const Stopwatch stopwatch(statistics.engine_nanoseconds);
-      if (!variant->try_run(trace_, signature.numbers)) continue;
-    } catch (const std::exception&) {
-      run_in_paddle(Reason::kBadIndex);  // Paddle's kernels decide whether it is an error
-      return true;
-    }
-    statistics.calls_in_engine += trace_.calls.size();
-    reset();
-    return true;
+    candidates.emplace_back(variant, std::move(code));
   }
-  return false;
+  if (candidates.empty()) return false;
+  if (trace_.is_chunk && !awaits_code) return launch(signature, std::move(candidates)), true;
+
+  std::optional<ShortSpinning> spinning;
+  if (flushes_until_spinning_ > 0) --flushes_until_spinning_, spinning.emplace();
+  const Outcome outcome = try_each(candidates, trace_, signature);
+  if (outcome == Outcome::kRefused && !awaits_code) return false;
+  if (outcome == Outcome::kRan) return release(take_trace()), true;
+  // Paddle's kernels decide whether bad data is an error.
+  finish_in_paddle(outcome == Outcome::kBadData ? Reason::kBadIndex : Reason::kNotRecurring);
+  return true;
 }
 
-void Recorder::run_in_paddle(Reason reason) {
+Recorder::Outcome Recorder::try_each(const Candidates& candidates, Trace& trace,
+                                     const Signature& signature) {
+  const Stopwatch stopwatch(statistics.engine_nanoseconds);
+  try {
+    for (const auto& [variant, code] : candidates) {
+      if (!variant->try_run(*code, trace, signature.numbers)) continue;
+      statistics.calls_in_engine += trace.calls.size();
+      return Outcome::kRan;
+    }
+    return Outcome::kRefused;
+  } catch (const std::exception&) {
+    return Outcome::kBadData;
+  }
+}
+
+// Hands the trace to the worker. Its memory stays marked, so the barrier waits for it.
+void Recorder::launch(const Signature& signature, Candidates candidates) {
+  Launched& chunk = launched_.emplace(Launched{take_trace(), signature, std::move(candidates), {}});
+  if (!worker_) worker_ = new Worker;
+  worker_->start(
+      [&chunk] { chunk.outcome = try_each(chunk.candidates, chunk.trace, chunk.signature); });
+  flushes_until_spinning_ = kFlushesInStep;
+}
+
+// Waits for the worker. Only a flush does, so what is recorded never depends on its speed.
+void Recorder::collect_launched() {
+  if (!launched_) return;
+  worker_->wait();
+  auto& [trace, signature, candidates, outcome] = *launched_;
+  if (outcome == Outcome::kBadData) run_in_paddle(trace, Reason::kBadIndex);
+  if (outcome == Outcome::kRefused) {
+    Miss miss = count_miss(trace, signature);
+    postpone(miss, "");
+    run_in_paddle(trace, miss.reason);
+  }
+  release(trace);
+  launched_.reset();
+}
+
+void Recorder::run_in_paddle(Trace& trace, Reason reason) {
   const Stopwatch stopwatch(statistics.paddle_nanoseconds);
-  for (const Call& call : trace_.calls) call.kernel->count(reason);
-  if (auto failure = replay(trace_); failure && !failure_) {
-    failure_ = std::move(failure);
-    is_behind_ = true;
-  }
-  reset();
+  for (const Call& call : trace.calls) call.kernel->count(reason);
+  failure_ = replay(trace, {}, failure_);
+  if (failure_) is_behind_ = true;
 }
 
-void Recorder::reset() {
-  for (const Buffer& buffer : trace_.buffers) {
-    buffer.memory->readers &= ~bit_;
-    buffer.memory->writers &= ~bit_;
-  }
-  trace_.calls.clear();
-  trace_.buffers.clear();
+void Recorder::finish_in_paddle(Reason reason) {
+  run_in_paddle(trace_, reason);
+  release(take_trace());
+}
+
+Trace Recorder::take_trace() {
   buffer_numbers_.clear();
   first_weight_ = {};
   newly_held_bytes_ = 0;
+  chunker_ = {};
+  Trace taken = std::exchange(trace_, {});
+  trace_.calls.reserve(taken.calls.size());
+  return taken;
+}
+
+// Unmarks the memory of a trace that has run, unless the one being recorded uses it too.
+void Recorder::release(const Trace& trace) {
+  for (const Buffer& buffer : trace.buffers) {
+    if (buffer_numbers_.count(buffer.memory.get())) continue;
+    buffer.memory->readers &= ~bit_;
+    buffer.memory->writers &= ~bit_;
+  }
 }
 
 void Recorder::catch_up() {
@@ -114,7 +182,9 @@ void Recorder::catch_up() {
   }
   std::vector<Request> requests = std::exchange(requests_, {});
   std::vector<Comparison> comparisons = std::exchange(comparisons_, {});
+  std::vector<Offer> offers = std::exchange(offers_, {});
   lock.unlock();
+  for (Offer& offer : offers) host::offer(std::move(offer));
   for (Request& request : requests) {
     if (request.line.empty()) request.line = line;
     host::compile(std::move(request));

@@ -27,6 +27,7 @@ void classify(const Kernel& kernel);
 
 void compile(Request request);
 void compare(Comparison comparison);
+void offer(Offer offer);
 
 // Reports that, in strict mode, a kernel that cannot be recorded has split a trace.
 void object_to(const Kernel& kernel);

@@ -1,6 +1,7 @@
 #include "eager/memory.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "core/lock.h"
@@ -14,6 +15,24 @@ namespace {
 constexpr uint64_t kExposed = ~uint64_t{0};  // an allocation's id is otherwise only for debugging
 
 thread_local bool only_reading = false;
+// These are the frozen bytes that this thread reads, which another thread's `thaw` must not free.
+thread_local std::vector<Holder> being_read;
+
+void make_stale(Frozen& frozen) {
+  frozen.is_stale = true;
+  if (const auto notify = on_stale.load()) notify();
+}
+
+// Copies the start of each row.
+Holder without_room(const Holder& from, const Room& room, size_t bytes) {
+  const Holder to = allocate(bytes);
+  const size_t length = bytes / room.rows;
+  for (size_t row = 0; row < room.rows; ++row) {
+    std::memcpy(static_cast<char*>(to->ptr()) + row * length,
+                static_cast<char*>(from->ptr()) + row * room.pitch, length);
+  }
+  return to;
+}
 
 // Says whether Paddle or the engine allocated the memory. NumPy's, DLPack's and shared memory have
 // other types, and their owners bypass the barrier.
@@ -76,6 +95,10 @@ Memory::Memory(Holder bytes) : Memory(bytes->size()) {
   contents_.bytes = std::move(bytes);
 }
 
+Memory::~Memory() {
+  if (const auto frozen = frozen_.lock()) make_stale(*frozen);
+}
+
 Memory* Memory::of(const phi::DenseTensor& tensor) {
   phi::Allocation* const holder = tensor.Holder().get();
   return holder && typeid(*holder) == typeid(Memory) ? static_cast<Memory*>(holder) : nullptr;
@@ -94,6 +117,10 @@ Memory* Memory::adopt(const phi::DenseTensor& tensor) {
 
 void* Memory::ptr() const noexcept {
   if (const Threads users = writers | (only_reading ? 0 : readers.load())) flush_at_barrier(users);
+  if (version_) {
+    if (only_reading) return being_read.emplace_back(row_major())->ptr();
+    thaw();
+  }
   void* const address = address_;
   return address ? address : row_major()->ptr();
 }
@@ -105,15 +132,17 @@ Holder Memory::row_major() const {
     const phi::DDim& shape = *image;
     contents_ = {transposed(contents_.bytes, shape[0], shape[2] * shape[3], shape[1])};
   }
+  if (contents_.room) contents_ = {without_room(contents_.bytes, *contents_.room, size_)};
   address_ = contents_.bytes->ptr();
   return contents_.bytes;
 }
 
 // Transposes into a copy if needed, because someone may hold the address of row-major contents.
 Holder Memory::channels_last() const {
-  const auto [bytes, is_ready] = contents();
+  const Contents now = contents();
   const phi::DDim& shape = *image;
-  return is_ready ? bytes : transposed(bytes, shape[0], shape[1], shape[2] * shape[3]);
+  if (now.channels_last) return now.bytes;
+  return transposed(now.bytes, shape[0], shape[1], shape[2] * shape[3]);
 }
 
 Memory::Contents Memory::contents() const {
@@ -123,14 +152,50 @@ Memory::Contents Memory::contents() const {
 
 void Memory::set_contents(Contents contents) const {
   const auto lock = lock_shared_state();
-  address_ = contents.bytes && !contents.channels_last ? contents.bytes->ptr() : nullptr;
+  address_ = contents.is_row_major() ? contents.bytes->ptr() : nullptr;
   std::swap(contents_, contents);  // the old ones are freed after the lock
+}
+
+uint64_t Memory::version() const {
+  if (writers || is_exposed() || image) return 0;
+  if (const uint64_t known = version_) return known;
+  static uint64_t latest = 0;
+  const auto lock = lock_shared_state();
+  if (!version_ && contents_.is_row_major()) version_ = ++latest;
+  return version_;
+}
+
+std::shared_ptr<Frozen> Memory::freeze(uint64_t version) const {
+  const auto lock = lock_shared_state();
+  if (!version || version != version_) return nullptr;
+  std::shared_ptr<Frozen> frozen = frozen_.lock();
+  if (!frozen) frozen.reset(new Frozen{contents_.bytes, version, is_trained});
+  frozen_ = frozen;
+  return frozen;
+}
+
+void Memory::will_be_updated() {
+  if (is_used) is_trained = true;  // an initialiser updates in place too
+  if (version_) thaw();
+}
+
+void Memory::thaw() const {
+  const auto lock = lock_shared_state();
+  if (const auto frozen = std::exchange(frozen_, {}).lock()) {
+    contents_ = {allocate(size_)};
+    address_ = std::memcpy(contents_.bytes->ptr(), frozen->bytes->ptr(), size_);
+    make_stale(*frozen);
+  }
+  version_ = 0;
 }
 
 bool Memory::is_exposed() const { return loans > 0 || id() == kExposed; }
 
 OnlyReading::OnlyReading() : before_(std::exchange(only_reading, true)) {}
-OnlyReading::~OnlyReading() { only_reading = before_; }
+OnlyReading::~OnlyReading() {
+  only_reading = before_;
+  if (!before_) being_read.clear();
+}
 
 phi::DenseTensor lend(const phi::DenseTensor& tensor) {
   Memory* const memory = Memory::adopt(tensor);

@@ -24,15 +24,38 @@ inline bool has_bytes(const phi::DenseTensor* tensor) {
 // Returns memory from Paddle's own allocator.
 Holder allocate(size_t bytes);
 
+// Frozen bytes never change, so compiled code may take them for constants. The memory that they
+// came from shares them until someone wants to write it, and then moves to a copy.
+struct Frozen {
+  const Holder bytes;
+  const uint64_t version;
+  const bool is_trained;
+  std::atomic<bool> is_stale = false;  // the memory has moved, or has died
+};
+
+// Is called when frozen bytes become stale, on any thread and with locks held.
+inline std::atomic<void (*)()> on_stale = nullptr;
+
+// Describes bytes whose rows have room to grow. Tensors of several lengths may share them, and only
+// the longest can be extended.
+struct Room {
+  const size_t rows, pitch;
+  std::atomic<size_t> filled;  // the bytes in use at the start of each row
+};
+
 class Memory final : public phi::Allocation {
  public:
   struct Contents {
     Holder bytes;  // or null, if nothing has been computed
     bool channels_last = false;
+    std::shared_ptr<Room> room = nullptr;
+
+    bool is_row_major() const { return bytes && !channels_last && !room; }
   };
 
   explicit Memory(size_t size) : Allocation(this, size, phi::CPUPlace()) {}
   explicit Memory(Holder bytes);
+  ~Memory() override;
 
   // Returns null if the tensor's memory is of another kind.
   static Memory* of(const phi::DenseTensor& tensor);
@@ -48,6 +71,13 @@ class Memory final : public phi::Allocation {
   Contents contents() const;
   void set_contents(Contents contents) const;
 
+  // Returns a number that no other contents have ever had, or 0 if these may change unseen.
+  uint64_t version() const;
+  // Returns null unless the contents still have this version.
+  std::shared_ptr<Frozen> freeze(uint64_t version) const;
+  // Announces a kernel's write, which may bypass the barrier.
+  void will_be_updated();
+
   bool is_idle() const { return !(readers | writers); }
 
   // Says whether someone has its address, and so can reach it without the barrier.
@@ -55,16 +85,23 @@ class Memory final : public phi::Allocation {
 
   std::atomic<Threads> readers = 0, writers = 0;  // the threads whose traces use it
   std::atomic<int> loans = 0;
-  bool is_computed = false;        // it began as the result of a recorded call
+  bool is_computed = false;                // it began as the result of a recorded call
+  std::atomic<bool> is_used = false;       // a product or a segment has read it
+  std::atomic<bool> is_trained = false;    // a gradient has read it, or it was updated after use
+  std::atomic<bool> starts_chunk = false;  // see `chunks.h`
   std::optional<phi::DDim> image;  // its shape, if the engine prefers to keep it channels-last
   std::shared_ptr<const std::string> failure;  // why it holds zeros instead of its result
 
  private:
+  void thaw() const;
+
   mutable Contents contents_;
+  mutable std::atomic<uint64_t> version_ = 0;  // or 0, if nobody has asked since the last write
+  mutable std::weak_ptr<Frozen> frozen_;
   mutable std::atomic<void*> address_ = nullptr;  // of the contents, while they are row-major
 };
 
-// Promises, for its lifetime, that this thread writes no memory that a trace reads.
+// Promises, for its lifetime, that this thread writes no memory without announcing it.
 class OnlyReading {
  public:
   OnlyReading();

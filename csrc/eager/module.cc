@@ -3,6 +3,8 @@
 
 #include <pybind11/stl.h>
 
+#include <unordered_set>
+
 #include "eager/descriptions.h"
 #include "eager/python_host.h"
 #include "eager/recorder.h"
@@ -87,22 +89,49 @@ py::tuple collect_statistics() {
                         statistics.paddle_nanoseconds * 1e-9, fallbacks, statistics.flushes());
 }
 
-void configure(bool is_on, int64_t id, bool is_checking, bool is_strict) {
+void configure(bool is_on, int64_t id, bool is_checking, bool is_strict, int background_threads,
+               bool appends_in_place) {
   settings.is_on = false;
   flush_all();
   settings.id = id;
   settings.is_checking = is_checking;
   settings.is_strict = is_strict;
+  settings.background_threads = background_threads;
+  settings.appends_in_place = appends_in_place;
   settings.is_on = is_on;
 }
 
 void add_variant(const Request& request, int64_t id, const py::capsule& code,
-                 std::vector<int32_t> sources, std::vector<int32_t> sizes,
-                 std::vector<std::pair<int32_t, bool>> scalars, std::vector<int64_t> constants) {
+                 std::shared_ptr<Specialisations> specialisations, std::vector<int32_t> sources,
+                 std::vector<int32_t> sizes, std::vector<std::pair<int32_t, bool>> scalars,
+                 std::vector<int64_t> constants) {
   Variant::Pattern pattern{std::move(sources), std::move(constants), std::move(sizes),
                            std::move(scalars)};
   const auto& runnable = *code.get_pointer<std::shared_ptr<Runnable>>();
-  answer(request.signature, std::make_shared<Variant>(id, std::move(pattern), runnable));
+  answer(request.signature,
+         std::make_shared<Variant>(id, std::move(pattern), runnable, std::move(specialisations)));
+}
+
+std::unordered_set<const Memory*> adopt_all(const std::vector<paddle::Tensor>& tensors) {
+  std::unordered_set<const Memory*> adopted;
+  for (const paddle::Tensor& tensor : tensors) {
+    if (tensor.is_dense_tensor() && has_bytes(&dense(tensor)))
+      adopted.insert(Memory::adopt(dense(tensor)));
+  }
+  return adopted;
+}
+
+// Freezes those of a request's inputs that are among these parameters, and returns them by
+// position.
+std::map<size_t, std::shared_ptr<Frozen>> freeze(const Request& request,
+                                                 const std::vector<paddle::Tensor>& parameters) {
+  const std::unordered_set<const Memory*> known = adopt_all(parameters);
+  std::map<size_t, std::shared_ptr<Frozen>> weights;
+  for (size_t i = 0; i < request.inputs.size(); ++i) {
+    const std::shared_ptr<Memory> memory = request.inputs[i].lock();
+    if (memory && known.count(memory.get())) weights[i] = memory->freeze(memory->version());
+  }
+  return weights;
 }
 
 }  // namespace
@@ -114,6 +143,13 @@ void bind_recorder(py::module_ module) {
       .def_readonly("samples", &Request::samples)
       .def_readonly("line", &Request::line)
       .def("describe", [](const Request& r) { return describe(r.trace, r.signature); })
+      .def_property_readonly("is_chunk", [](const Request& r) { return r.trace.is_chunk; })
+      .def_property_readonly("may_have_weights",
+                             [](const Request& r) {
+                               const auto lives = [](const auto& x) { return !x.expired(); };
+                               return std::any_of(r.inputs.begin(), r.inputs.end(), lives);
+                             })
+      .def("freeze", freeze)
       .def("add_variant", add_variant)
       .def("close", [](const Request& request) { answer(request.signature, nullptr); });
   py::class_<Comparison>(module, "Comparison")
@@ -128,6 +164,7 @@ void bind_recorder(py::module_ module) {
   });
   module.def("configure", configure, no_gil);
   module.def("ignore_costs", [](bool is_on) { settings.ignores_costs = is_on; });
+  module.def("adopt", [](const std::vector<paddle::Tensor>& tensors) { adopt_all(tensors); });
   module.def("flush", flush);
   module.def("read", read);
   module.def("lend", [](py::handle from, py::handle to) { as_dense(to) = lend(as_dense(from)); });

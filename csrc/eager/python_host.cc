@@ -17,21 +17,6 @@ py::handle callbacks;
 auto& framework_folders = *new std::vector<std::string>;
 thread_local py::error_already_set* postponed = nullptr;
 
-template <typename Function>
-void with_python(Function function) {
-  const Suspension suspension;
-  const py::gil_scoped_acquire gil;
-  try {
-    function();
-  } catch (py::error_already_set& error) {
-    if (error.matches(PyExc_KeyboardInterrupt)) {
-      PyErr_SetInterrupt();
-    } else if (!postponed) {
-      postponed = new py::error_already_set(std::move(error));
-    }
-  }
-}
-
 bool is_users(std::string_view file) {
   return std::none_of(framework_folders.begin(), framework_folders.end(),
                       [&](const std::string& folder) { return file.rfind(folder, 0) == 0; });
@@ -42,6 +27,20 @@ bool is_users(std::string_view file) {
 void connect(py::object object, std::vector<std::string> folders) {
   callbacks = object.release();
   framework_folders = std::move(folders);
+}
+
+void with_python(const std::function<void()>& callback) {
+  const Suspension suspension;
+  const py::gil_scoped_acquire gil;
+  bool is_interrupted = false;
+  try {
+    callback();
+  } catch (py::error_already_set& error) {
+    is_interrupted = error.matches(PyExc_KeyboardInterrupt);
+    if (!is_interrupted && !postponed) postponed = new py::error_already_set(std::move(error));
+  }
+  // This waits until the traceback is freed, as a finalizer that it runs would swallow the signal.
+  if (is_interrupted) PyErr_SetInterrupt();
 }
 
 void raise_postponed() {

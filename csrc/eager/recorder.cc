@@ -46,17 +46,6 @@ class Lease {
   Recorder* recorder = nullptr;
 };
 
-// Says whether few of the trace's results are live, so that cutting it costs little. A trace that
-// waits for its backward pass has saved too many.
-bool is_mostly_dead(const Trace& trace) {
-  size_t made = 0, live = 0;
-  for (const Buffer& buffer : trace.buffers) {
-    made += buffer.is_new;
-    live += buffer.is_new && buffer.memory.use_count() > 1;
-  }
-  return live * 4 <= made;
-}
-
 // Copies a tensor whose memory is shared, and so could change unseen before the trace runs.
 phi::DenseTensor snapshot(const phi::DenseTensor& tensor) {
   const View view(0, tensor);
@@ -98,6 +87,7 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
   while (is_time_to_cut(kernel, arguments)) {
     flush(bit_, "a loop starts again, or the trace is long");
   }
+  if (is_time_for_chunk(kernel, arguments)) flush(bit_, "a chunk runs in the background", kChunk);
   catch_up();
 
   Call call{&kernel, kind, {}, arguments.inputs.size(), arguments.slots, {}, {}, {}, {}};
@@ -112,6 +102,8 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
     }
   }
 
+  note_uses(kernel, arguments);
+  chunker_.count(kernel, arguments);
   const uint64_t unwritten =
       verdict.unwritten | (kernel.prepare ? kernel.prepare(*this, arguments, call) : 0);
   call.views.reserve(arguments.inputs.size() + arguments.outputs.size());
@@ -131,6 +123,12 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
   return true;
 }
 
+bool Recorder::is_time_for_chunk(const Kernel& kernel, const Arguments& arguments) {
+  if (!kernel.applies_weight) return false;
+  const std::lock_guard lock(mutex_);
+  return chunker_.ends_before(trace_, kernel, arguments);
+}
+
 // Says whether to end the trace before this call. A loop that reads no result is cut at the same
 // place in each iteration, so that its traces recur.
 bool Recorder::is_time_to_cut(const Kernel& kernel, const Arguments& arguments) {
@@ -148,7 +146,7 @@ bool Recorder::is_time_to_cut(const Kernel& kernel, const Arguments& arguments) 
         is_known && ++trace_.buffers[found->second].uses_as_weight >= kUsesInLoop;
     const bool starts_again = first_weight_ == std::pair(&kernel, weight);
     if (length >= kManyCalls ? starts_again || is_in_loop
-                             : starts_again && is_mostly_dead(trace_)) {
+                             : starts_again && trace_.is_mostly_dead()) {
       return true;
     }
     if (!first_weight_.first && !weight->writers) first_weight_ = {&kernel, weight};
@@ -219,6 +217,7 @@ void after_fork_in_child() {
   for (auto& recorder : recorders) {
     if (recorder != own) recorder = nullptr;
   }
+  if (own) own->worker_ = nullptr;
   taken = own ? own->bit() : 0;
   settings.forks = 0;
 }

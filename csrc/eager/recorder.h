@@ -4,10 +4,12 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "eager/chunks.h"
 #include "eager/host.h"
 #include "eager/replay.h"
 #include "eager/settings.h"
 #include "eager/vetting.h"
+#include "eager/worker.h"
 
 namespace bridge::eager {
 
@@ -45,8 +47,9 @@ class Recorder {
   // The remaining methods are for safe points, where Python may be called.
 
   // `flush` runs the traces of these threads. It first compiles this thread's own, if that is due.
-  enum Recurrence { kMayRecur, kWillNotRecur };
-  void flush(Threads threads, const std::string& cause, Recurrence recurrence = kMayRecur);
+  // A chunk may still be running when it returns.
+  enum Ending { kMayRecur, kWillNotRecur, kChunk };
+  void flush(Threads threads, const std::string& cause, Ending ending = kMayRecur);
 
   // Does what the barrier had to put off, and throws the error of a trace that has failed since.
   void catch_up();
@@ -59,15 +62,35 @@ class Recorder {
  private:
   friend void flush_at_barrier(Threads threads) noexcept;
   friend void flush_all();
+  friend void after_fork_in_child();
 
+  // Holds a complete trace's compiled code, in the order in which to try it.
+  using Candidates =
+      std::vector<std::pair<std::shared_ptr<const Variant>, std::shared_ptr<Runnable>>>;
+  enum class Outcome { kRan, kRefused, kBadData };
+  struct Launched {
+    Trace trace;
+    Signature signature;
+    Candidates candidates;
+    Outcome outcome;
+  };
+
+  static Outcome try_each(const Candidates& candidates, Trace& trace, const Signature& signature);
+
+  bool is_time_for_chunk(const Kernel& kernel, const Arguments& arguments);
   bool is_time_to_cut(const Kernel& kernel, const Arguments& arguments);
   View operand(const phi::DenseTensor* tensor);
   View result(phi::DenseTensor* tensor);
   int buffer_for(const phi::DenseTensor& tensor, bool is_new);
   void flush_without_python(std::string cause, std::string line);
   bool run_compiled(const Signature& signature);
-  void run_in_paddle(Reason reason);
-  void reset();
+  void launch(const Signature& signature, Candidates candidates);
+  void collect_launched();
+  void postpone(Miss& miss, const std::string& line);
+  void run_in_paddle(Trace& trace, Reason reason);
+  void finish_in_paddle(Reason reason);
+  Trace take_trace();
+  void release(const Trace& trace);
 
   const Threads bit_;
   std::mutex mutex_;  // guards all below, as any thread may flush this one's trace
@@ -76,10 +99,16 @@ class Recorder {
   std::pair<const Kernel*, const Memory*> first_weight_;
   size_t newly_held_bytes_ = 0;
 
+  Chunker chunker_;
+  Worker* worker_ = nullptr;
+  std::optional<Launched> launched_;  // the chunk that the worker has
+  int flushes_until_spinning_ = 0;
+
   // These hold the work that waits for a safe point.
   std::atomic<bool> is_behind_ = false;
   std::vector<Request> requests_;
   std::vector<Comparison> comparisons_;
+  std::vector<Offer> offers_;
   std::vector<std::string> unplaced_flushes_;
   std::optional<Failure> failure_;
 };

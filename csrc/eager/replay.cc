@@ -151,7 +151,8 @@ phi::DeviceContext* cpu_context() {
   return phi::DeviceContextPool::Instance().Get(phi::CPUPlace());
 }
 
-std::optional<Failure> replay(Trace& trace, const Observer& observe) {
+std::optional<Failure> replay(Trace& trace, const Observer& observe,
+                              std::optional<Failure> failure) {
   const Suspension suspension;
   std::vector<const Call*> last_users(trace.buffers.size());
   for (const Call& call : trace.calls) {
@@ -160,7 +161,6 @@ std::optional<Failure> replay(Trace& trace, const Observer& observe) {
     }
   }
 
-  std::optional<Failure> failure;
   for (const Call& call : trace.calls) {
     if (observe) observe(call, false);
     if (failure && must_be_skipped(call, trace.buffers)) {

@@ -17,8 +17,10 @@ struct Failure {
 using Observer = std::function<void(const Call& call, bool has_run)>;
 
 // Runs the trace, and stops at an error as a script would: no older memory is written after it. A
-// result that depends on the failed call holds zeros.
-std::optional<Failure> replay(Trace& trace, const Observer& observe = {});
+// result that depends on the failed call holds zeros. `failure` is that of an earlier trace, if the
+// script has gone on without seeing it.
+std::optional<Failure> replay(Trace& trace, const Observer& observe = {},
+                              std::optional<Failure> failure = {});
 
 // Rewinds Paddle's generator for its lifetime, for a call that has drawn its numbers already.
 class RewoundGenerator {

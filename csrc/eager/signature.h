@@ -13,9 +13,9 @@ struct Signature {
   std::vector<int64_t> numbers;  // a real number is here as the bits of a double
   uint64_t hash = 0;             // of the structure
 
-  // This holds where each item's numbers start, in this order: every buffer's shape, and then for
-  // each call its views, extras and attributes. A view has its sizes, its offset, and its strides
-  // unless it is contiguous.
+  // This holds where each item's numbers start, in this order: every buffer's shape and any
+  // capacity, and then for each call its views, extras and attributes. A view has its sizes, its
+  // offset, and its strides unless it is contiguous.
   std::vector<uint32_t> starts;
 
   Signature(const Trace& trace, int64_t settings);

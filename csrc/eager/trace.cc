@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "eager/appends.h"
+#include "eager/settings.h"
+
 namespace bridge::eager {
 
 View::View(int buffer, const phi::DenseTensor& tensor)
@@ -32,9 +35,30 @@ phi::DenseTensor View::tensor(Holder holder) const {
   return {holder, meta};
 }
 
+Holder Buffer::stored() const {
+  if (growth) return copy_with_room(*this).bytes;
+  return is_channels_last ? memory->channels_last() : memory->row_major();
+}
+
 std::vector<int64_t> Buffer::stored_shape() const {
-  if (!is_channels_last) return common::vectorize(shape);
-  return {shape[0], shape[2], shape[3], shape[1]};
+  if (is_channels_last) return {shape[0], shape[2], shape[3], shape[1]};
+  std::vector<int64_t> sizes = common::vectorize(shape);
+  if (growth) sizes[growth->axis] = growth->capacity;
+  return sizes;
+}
+
+bool Trace::is_mostly_dead() const {
+  size_t made = 0, live = 0;
+  for (const Buffer& buffer : buffers) {
+    made += buffer.is_new;
+    live += buffer.is_new && buffer.memory.use_count() > 1;
+  }
+  return live * 4 <= made;
+}
+
+bool Trace::is_inference() const {
+  const auto is_gradient = [](const Call& call) { return call.kernel->is_gradient; };
+  return is_mostly_dead() && std::none_of(calls.begin(), calls.end(), is_gradient);
 }
 
 Trace Trace::with_memory_of_its_own() const {
@@ -56,12 +80,13 @@ void Trace::complete() {
     int64_t reach = 0;
   };
   std::vector<Use> uses(buffers.size());
+  for (Buffer& buffer : buffers) buffer.writes = 0, buffer.growth.reset();
   const auto note = [&](const View& view, bool is_write) {
     if (view.buffer < 0) return;
     Use& use = uses[view.buffer];
     if (!use.first) use = {&view, is_write};
     use.reach = std::max(use.reach, view.reach());
-    buffers[view.buffer].is_written |= is_write;
+    buffers[view.buffer].writes += is_write;
   };
   for (const Call& call : calls) {
     for (const View& extra : call.extras) note(extra, false);
@@ -82,6 +107,7 @@ void Trace::complete() {
                    : is_whole              ? first->dims
                                            : common::make_ddim({capacity});
   }
+  if (settings.appends_in_place && is_inference()) mark_appends(*this);
 }
 
 }  // namespace bridge::eager

@@ -43,6 +43,13 @@ struct Call {
   std::string line;  // of the user's code, if the call may fail on its data
 };
 
+// Says that a buffer is extended, or is the result of that. See `appends.h`.
+struct Growth {
+  int axis;
+  int64_t capacity;  // the size along that axis, with the room
+  int from;          // the buffer that is extended
+};
+
 struct Buffer {
   std::shared_ptr<Memory> memory;
   phi::DataType dtype;
@@ -52,22 +59,29 @@ struct Buffer {
   // These are known once the trace is complete.
   phi::DDim shape;
   bool is_read = false;  // the trace reads what it held before
-  bool is_written = false;
+  uint32_t writes = 0;
   bool is_live = false;  // someone can still reach it
   bool is_channels_last = false;
+  std::optional<Growth> growth;
 
   bool is_input() const { return is_read || is_updated(); }
-  bool is_updated() const { return !is_new && is_written && is_live; }
+  bool is_updated() const { return !is_new && writes && is_live; }
   bool is_output() const { return is_new && is_live; }
 
   // These return its bytes and its shape in the layout that the engine reads or writes.
-  Holder stored() const { return is_channels_last ? memory->channels_last() : memory->row_major(); }
+  Holder stored() const;
   std::vector<int64_t> stored_shape() const;
 };
 
 struct Trace {
   std::vector<Call> calls;
   std::vector<Buffer> buffers;
+  bool is_chunk = false;  // it runs in the background, see `chunks.h`
+
+  // Says whether few of its results are live. One that waits for its backward pass has saved many.
+  bool is_mostly_dead() const;
+  // Says whether it is mostly dead, and computes no gradient.
+  bool is_inference() const;
 
   // Works out each buffer's role and shape, now that no more calls will come.
   void complete();

@@ -1,16 +1,20 @@
 // Defines the `_engine_op` extension module: the custom ops and the recorder.
 #include "eager/module.h"
 
+#include "eager/python_weights.h"
+#include "eager/weights.h"
 #include "paddle/ops.h"
 #include "paddle/utils/pybind.h"
 
 namespace bridge {
 namespace {
 
-std::shared_ptr<Caller> make_caller(const py::capsule& capsule) {
+std::shared_ptr<Caller> make_caller(const py::capsule& capsule,
+                                    std::shared_ptr<eager::Specialisations> specialisations) {
   void* held = PyCapsule_GetPointer(capsule.ptr(), kRunnableCapsule);
   if (!held) throw py::error_already_set();
-  return std::make_shared<Caller>(*static_cast<std::shared_ptr<Runnable>*>(held));
+  return std::make_shared<Caller>(*static_cast<std::shared_ptr<Runnable>*>(held),
+                                  std::move(specialisations));
 }
 
 // Runs a segment and converts its results. Paddle's own conversion would turn a tensor with no
@@ -43,5 +47,6 @@ PYBIND11_MODULE(_engine_op, module) {
   module.def("clear_gradient", bridge::clear_gradient);
   module.def("snapshot", bridge::snapshot);
   module.def("holding", bridge::holding);
+  bridge::eager::bind_weights(module.def_submodule("weights"));
   bridge::eager::bind_recorder(module.def_submodule("recorder"));
 }

@@ -1,6 +1,6 @@
 #include "paddle/tensors.h"
 
-#include "eager/memory.h"
+#include "eager/host.h"
 #include "eager/settings.h"
 #include "paddle/common/flags.h"
 #include "paddle/masks.h"
@@ -32,6 +32,24 @@ paddle::Tensor empty(OutputPool& pool, DType dtype, const Dims& shape) {
   return paddle::Tensor(std::make_shared<phi::DenseTensor>(bytes, meta));
 }
 
+// Returns the tensor's address without thawing it. `held` keeps that valid if another thread does.
+void* to_read(phi::DenseTensor& tensor, std::vector<eager::Holder>& held) {
+  const eager::OnlyReading only_reading;
+  void* const data = tensor.data();
+  eager::Memory* const memory = eager::Memory::of(tensor);
+  if (!memory) return data;
+  memory->is_used = true;
+  return static_cast<char*>(held.emplace_back(memory->row_major())->ptr()) + tensor.meta().offset;
+}
+
+void* to_update(phi::DenseTensor& tensor) {
+  if (eager::Memory* const memory =
+          eager::settings.is_on ? eager::Memory::adopt(tensor) : nullptr) {
+    memory->is_trained = true;
+  }
+  return tensor.data();
+}
+
 }  // namespace
 
 DType from_paddle(paddle::DataType dtype) {
@@ -46,9 +64,26 @@ phi::DenseTensor& dense(const paddle::Tensor& tensor) {
   return *static_cast<phi::DenseTensor*>(tensor.impl().get());
 }
 
+// Returns the code for the operands' present weights, or else the general code.
+std::shared_ptr<Runnable> Caller::code_for(const std::vector<paddle::Tensor>& operands) const {
+  if (!specialisations_ || !eager::settings.is_on) return runnable_;
+  std::vector<const eager::Memory*> weights;
+  for (const size_t position : specialisations_->positions) {
+    const phi::DenseTensor& weight = dense(operands.at(position));
+    const bool is_plain =
+        eager::has_bytes(&weight) && weight.meta().is_contiguous() && weight.meta().offset == 0;
+    weights.push_back(is_plain ? eager::Memory::adopt(weight) : nullptr);
+  }
+  auto [code, offer] = specialisations_->find(weights);
+  if (offer) eager::host::offer(std::move(*offer));
+  return code ? code : runnable_;
+}
+
 std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
                                         size_t first_state) const {
   std::vector<Tensor> inputs;
+  std::vector<eager::Holder> held;
+  if (specialisations_) first_state = operands.size();  // a segment with weights changes no state
   inputs.reserve(operands.size());
   for (paddle::Tensor& operand : operands) {
     if (!operand.defined()) continue;
@@ -64,7 +99,10 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
       }
     }
     phi::DenseTensor& tensor = dense(operand);
-    void* data = tensor.initialized() && tensor.numel() > 0 ? tensor.data() : nullptr;
+    const bool has_data = tensor.initialized() && tensor.numel() > 0;
+    void* const data = !has_data                      ? nullptr
+                       : inputs.size() >= first_state ? to_update(tensor)
+                                                      : to_read(tensor, held);
     inputs.push_back({data, from_paddle(tensor.dtype()), common::vectorize(tensor.dims())});
   }
 
@@ -81,7 +119,7 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
     results[index] = empty(*pool_, dtype, shape);
     return product(shape) > 0 ? results[index].data() : nullptr;
   };
-  runnable_->run(inputs, allocate, draw, FLAGS_check_nan_inf);
+  code_for(operands)->run(inputs, allocate, draw, FLAGS_check_nan_inf);
   return results;
 }
 

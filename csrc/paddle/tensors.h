@@ -11,6 +11,9 @@
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace bridge {
+namespace eager {
+class Specialisations;
+}
 
 DType from_paddle(paddle::DataType dtype);
 
@@ -19,14 +22,19 @@ phi::DenseTensor& dense(const paddle::Tensor& tensor);
 // An instance calls one segment, and lives as long as the Python segment that it was made for.
 class Caller {
  public:
-  explicit Caller(std::shared_ptr<Runnable> runnable) : runnable_(std::move(runnable)) {}
+  Caller(std::shared_ptr<Runnable> runnable,
+         std::shared_ptr<eager::Specialisations> specialisations)
+      : runnable_(std::move(runnable)), specialisations_(std::move(specialisations)) {}
 
   // Runs the segment. Operands from `first_state` on may be overwritten. Undefined
   // ones are skipped.
   std::vector<paddle::Tensor> run(std::vector<paddle::Tensor> operands, size_t first_state) const;
 
  private:
+  std::shared_ptr<Runnable> code_for(const std::vector<paddle::Tensor>& operands) const;
+
   std::shared_ptr<Runnable> runnable_;
+  std::shared_ptr<eager::Specialisations> specialisations_;  // or null
   std::shared_ptr<OutputPool> pool_ = OutputPool::shared();
 };
 

@@ -11,6 +11,7 @@ from paddle_bridge.flags import Settings
 from paddle_bridge.lowering.library import Call, Library
 from paddle_bridge.passes.pipeline import Options
 
+from .append import APPEND
 from .attention import ATTENTION
 from .blas import BLAS
 from .ctc import CTC
@@ -22,7 +23,7 @@ from .strips import STRIPS
 from .winograd import WINOGRAD
 
 # The order is the priority: the first library that has a kernel for a node runs it.
-LIBRARY = Library(DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, BLAS, SCAN, CTC)
+LIBRARY = Library(DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, BLAS, SCAN, CTC, APPEND)
 
 
 class CpuBackend(Backend):

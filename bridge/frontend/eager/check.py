@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from paddle_bridge import ir
+from paddle_bridge.backends.backend import Variant
 from paddle_bridge.diagnostics.case import Case
 from paddle_bridge.diagnostics.check import Checker
 from paddle_bridge.ir import DType, Graph
 from paddle_bridge.ir.evaluate import Array
+from paddle_bridge.ir.weights import Weight
 from paddle_bridge.partition.records import OpRecord, Role
 from paddle_bridge.runtime.segment import Segment
+from paddle_bridge.runtime.specialise import position_of
 
 from .numbers import Numbers
 from .trace import Call, Trace, View
@@ -22,12 +25,22 @@ from .translate import apply
 _UNSPECIFIED = ("saved_mean", "saved_variance")  # outside training, Paddle leaves these as they are
 
 
-def compare(segment: Segment, comparison: Any) -> None:
+def compare(segments: Sequence[Segment], comparison: Any) -> None:
+    """Checks the first of a trace's segments that was compiled for its weights, or for any."""
     inputs, expected, _ = comparison.replay(False)
-    if expected is not None:  # otherwise the user gets Paddle's error
-        Checker(segment.backend, _Replay(comparison, expected)).run_and_check(
-            segment.variants[0], inputs
-        )
+    if expected is None:  # the user gets Paddle's error
+        return
+    for segment in segments:
+        if segment.variants and _has_weights_of(segment.variants[0], inputs):
+            checker = Checker(segment.backend, _Replay(comparison, expected))
+            return checker.run_and_check(segment.variants[0], inputs)
+
+
+def _has_weights_of(variant: Variant, inputs: Sequence[Array]) -> bool:
+    assert variant.graph
+    constants = (node.attrs.get("values") for node in variant.graph.nodes)
+    weights = (weight for weight in constants if isinstance(weight, Weight))
+    return all(w.array.tobytes() == inputs[position_of(w)].tobytes() for w in weights)
 
 
 class _Replay:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,11 +12,15 @@ from paddle_bridge.diagnostics.entries import DygraphEntry, SegmentEntry
 from paddle_bridge.errors import BridgeError
 from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.compiling import compiling
+from paddle_bridge.frontend.interop.freezing import FIRST_PATIENCE, NAME, Freezer
+from paddle_bridge.frontend.interop.parameters import all_parameters
+from paddle_bridge.ir import Graph
 from paddle_bridge.partition.partitioner import DENIED
 from paddle_bridge.passes.pipeline import CORRECTING_PASSES
 from paddle_bridge.runtime.compiler import Compiler
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Source
+from paddle_bridge.runtime.specialise import Frozen
 
 from .check import compare
 from .trace import Trace
@@ -36,6 +40,7 @@ class _Structure:
 
     samples: list[Sample] = field(default_factory=list)
     segments: dict[int, Segment] = field(default_factory=dict)
+    freezers: dict[int, Freezer] = field(default_factory=dict)  # of the segments that have weights
     domains: list[object] = field(default_factory=list)  # the `_domain` of each segment
     varying: list[str] = field(default_factory=list)
     exact_variants: int = 0
@@ -66,7 +71,8 @@ class TraceCompiler:
     def compare(self, comparison: Any) -> None:
         for structure in list(self._structures.values()):
             if segment := structure.segments.get(comparison.variant):
-                compare(segment, comparison)
+                freezer = structure.freezers.get(comparison.variant)
+                compare([*(freezer.segments if freezer else ()), segment], comparison)
 
     def _structure(self, key: int) -> _Structure:
         if key not in self._structures and len(self._structures) >= MAX_STRUCTURES:
@@ -83,6 +89,9 @@ class TraceCompiler:
             return False
         # A step's result must not change once it is compiled.
         compiler = Compiler("dygraph", replace(settings, deny=settings.deny | CORRECTING_PASSES))
+        self._entry.threads = compiler.threads
+        if request.is_chunk:  # which leaves a thread to Python
+            compiler = Compiler("dygraph", replace(compiler.settings, threads=compiler.threads - 1))
         trace = Trace.described_by(*request.describe())
         missed: list[Sample] = request.samples
         structure.samples = [*structure.samples[: MAX_SAMPLES - len(missed)], *missed]
@@ -106,17 +115,18 @@ class TraceCompiler:
         if _domain(result) in structure.domains:
             return False
 
-        segment = compiler.segment(Source.of(result.graph), result.graph)
-        self._entry.threads = compiler.threads
-        self._entry.segments.append(
-            SegmentEntry([call.kernel.op for call in trace.calls], segment, segment.variants)
-        )
+        segment, freezer = _compiled(result.graph, _weights(request, trace, settings), compiler)
+        ops = [call.kernel.op for call in trace.calls]
+        self._entry.segments.append(SegmentEntry(ops, segment.usage))
         if structure.segments:
             self._entry.recompilations[_cause(structure.varying, result), request.line] += 1
         structure.segments[number := next(self._ids)] = segment
         structure.domains.append(_domain(result))
         structure.varying = result.varying
-        request.add_variant(number, segment.dispatcher.capsule(), *result.pattern)
+        if freezer:
+            structure.freezers[number] = freezer
+        code = segment.dispatcher.capsule()
+        request.add_variant(number, code, freezer and freezer.native, *result.pattern)
         return True
 
     def _decline(self, trace: Trace, result: Translated, is_strict: bool) -> None:
@@ -127,6 +137,27 @@ class TraceCompiler:
         for position, reason in result.declined.items():
             if is_strict and reason != DENIED and not reason.startswith("Paddle's own result"):
                 raise BridgeError(f"{trace.calls[position].name} cannot be offloaded: {reason}")
+
+
+def _weights(request: Any, trace: Trace, settings: Settings) -> dict[int, Frozen | None]:
+    """Returns the parameters among an inference trace's inputs, by position."""
+    has_layer = any(call.kernel.applies_weight for call in trace.calls)
+    if not (has_layer and request.may_have_weights) or NAME in settings.deny:
+        return {}
+    # A kernel cannot tell a parameter from an input that happens to be fed again.
+    return dict(request.freeze(all_parameters()))
+
+
+def _compiled(
+    graph: Graph, weights: Mapping[int, Frozen | None], compiler: Compiler
+) -> tuple[Segment, Freezer | None]:
+    """Compiles for the present weights if it can, so that most inference is compiled only once."""
+    if not weights:
+        return compiler.segment(Source.of(graph), graph), None
+    segment = compiler.segment(Source.of(graph)._replace(weights=list(weights)), None)
+    freezer = Freezer(segment)
+    freezer.offer(FIRST_PATIENCE, list(weights.values()))
+    return segment, freezer
 
 
 def _domain(result: Translated) -> object:

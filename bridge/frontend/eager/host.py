@@ -11,18 +11,18 @@ import inspect
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import paddle
 
 from paddle_bridge import flags
 from paddle_bridge.diagnostics.entries import PROGRAMS, DygraphEntry
 from paddle_bridge.errors import BridgeError, containing_faults, warn_once
-from paddle_bridge.frontend.interop.internals import sot
+from paddle_bridge.frontend.interop.parameters import all_parameters
+from paddle_bridge.frontend.interop.sot import hidden_from_sot
 from paddle_bridge.frontend.interop.source_lines import FRAMEWORK_FOLDERS
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from paddle_bridge.runtime.threads import thread_count, users_thread_count
 
 recorder: Any = None  # the extension's module, once it is installed
 
@@ -42,7 +42,11 @@ def follow(settings: flags.Settings) -> None:
     if recorder:
         relevant = dataclasses.replace(settings, report=settings.times_kernels, profile=None)
         number = _settings_ids[relevant]
-        recorder.configure(is_wanted, number, settings.check, settings.strict)
+        on_cpu = settings.device == "cpu"
+        in_background = on_cpu and "background" not in settings.deny
+        others = thread_count(settings.threads or users_thread_count()) - 1 if in_background else 0
+        appends = on_cpu and settings.deny.isdisjoint(("append", "concat"))
+        recorder.configure(is_wanted, number, settings.check, settings.strict, others, appends)
     _callbacks.settings = settings
 
 
@@ -58,6 +62,8 @@ def _install() -> None:
         warn_once(f"dygraph stays with Paddle, because {missing}")
         return
     recorder = module
+    # Some kernels share a parameter's memory before the recorder sees it, which is then too late.
+    module.adopt(all_parameters())
     os.register_at_fork(
         before=module.before_fork,
         after_in_parent=module.after_fork_in_parent,
@@ -68,7 +74,7 @@ def _install() -> None:
 
 def _finish() -> None:
     """Runs the pending trace at exit, so that an error in an unread result is still shown."""
-    recorder.configure(False, 0, False, False)
+    recorder.configure(False, 0, False, False, 0, False)
     recorder.flush("the process ends")
 
 
@@ -83,23 +89,6 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         module.suspend(-1)
-
-
-def _hidden_from_sot(callback: Function) -> Function:
-    """Hides a callback from SOT, Paddle's bytecode translator.
-
-    SOT would try to translate any Python that runs inside a function that it has been given.
-    """
-
-    @functools.wraps(callback)
-    def hidden(*args: Any) -> Any:
-        translator = sot.set_eval_frame(None)
-        try:
-            return callback(*args)
-        finally:
-            sot.set_eval_frame(translator)
-
-    return hidden  # type: ignore[return-value]
 
 
 class _Callbacks:
@@ -118,7 +107,7 @@ class _Callbacks:
 
         return TraceCompiler(recorder, self._entry)
 
-    @_hidden_from_sot
+    @hidden_from_sot
     def classify(self, *kernel: Any) -> Any:
         from .kernels import Kernel, Kind, classify
 
@@ -128,11 +117,11 @@ class _Callbacks:
             return classify(recorder.schema_of, *kernel)
         return Kernel(Kind.OPAQUE)
 
-    @_hidden_from_sot
+    @hidden_from_sot
     def compile(self, request: Any) -> None:
         self._traces.compile(request, self.settings)
 
-    @_hidden_from_sot
+    @hidden_from_sot
     def compare(self, comparison: Any) -> None:
         self._traces.compare(comparison)
 

@@ -37,6 +37,7 @@ class Numbers:
         self._columns: list[Column] = list(zip(*samples, strict=True))
         self._sources = [-1 if min(c) == max(c) else i for i, c in enumerate(self._columns)]
         self._sizes: dict[Column, tuple[int, Dim]] = {}  # each with its first position
+        self._capacities: dict[Column, tuple[int, Dim]] = {}
         self._scalars: dict[tuple[Column, bool], tuple[int, Value]] = {}
         self._symbols: dict[Symbol, Column] = {}
         self._sightings = range(len(samples))
@@ -64,6 +65,14 @@ class Numbers:
         self._sources[position], size = self._sizes[column]
         return size
 
+    def capacity(self, position: int) -> Dim:
+        """Returns a number as a size of its own, even if it has not changed yet, as it will."""
+        column = self._columns[position]
+        if column not in self._capacities:
+            self._capacities[column] = position, self._new_symbol(column)
+        self._sources[position], size = self._capacities[column]
+        return size
+
     def shape(self, start: int, rank: int) -> Shape:
         return tuple(map(self.size, range(start, start + rank)))
 
@@ -82,17 +91,20 @@ class Numbers:
 
     def inputs(self) -> tuple[Shape, list[Value]]:
         """Returns what the vector of sizes holds, and that vector followed by the scalars."""
-        contents = tuple(size if c[0] >= 0 else -size for c, (_, size) in self._sizes.items())
+        contents = tuple(size if c[0] >= 0 else -size for c, (_, size) in self._all_sizes())
         vector = ir.placeholder("sizes", DType.int64, [len(contents)])
         return contents, [vector, *(value for _, value in self._scalars.values())]
 
     def pattern(self) -> Pattern:
         return Pattern(
             self._sources,
-            [position for position, _ in self._sizes.values()],
+            [position for _, (position, _) in self._all_sizes()],
             [(position, is_real) for (_, is_real), (position, _) in self._scalars.items()],
             [c[0] if at < 0 else 0 for c, at in zip(self._columns, self._sources, strict=True)],
         )
+
+    def _all_sizes(self) -> list[tuple[Column, tuple[int, Dim]]]:
+        return [*self._sizes.items(), *self._capacities.items()]
 
     def _new_symbol(self, column: Column) -> Dim:
         """Returns a fresh symbol for the column, negated if the column is negative.

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 
 class Buffer(NamedTuple):
-    """A buffer is a tensor's memory. Its numbers are its shape."""
+    """A buffer is a tensor's memory. Its numbers are its shape, and then any capacity."""
 
     dtype: DType
     rank: int
@@ -29,6 +29,7 @@ class Buffer(NamedTuple):
     is_updated: bool
     is_output: bool
     is_channels_last: bool
+    growing_axis: int | None  # along which it is stored with room, as in `csrc/eager/appends.h`
 
 
 class View(NamedTuple):

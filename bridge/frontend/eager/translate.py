@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from paddle_bridge import flags, ir
 from paddle_bridge.errors import Declined, report_fault
-from paddle_bridge.ir import DType, Graph, Value, builder
+from paddle_bridge.ir import DType, Graph, Shape, Value, builder, views
+from paddle_bridge.ir.fused.append import append
 from paddle_bridge.ir.origins import originating_from
 from paddle_bridge.lowering.library import Library
 from paddle_bridge.partition.partitioner import DENIED, is_denied, require_kernels
@@ -77,6 +78,8 @@ def _try(
     try:
         with originating_from((record.origin,)):
             values = [view and memory.read(view) for view in (*operands, *call.extras)]
+            if call.name == "concat" and memory.append(call.views, values):
+                return None
             for view, value in zip(results, apply(call, record, values, numbers), strict=True):
                 if view and value:
                     memory.write(view, value)
@@ -180,6 +183,7 @@ class _Memory:
         self._buffers, self._numbers = buffers, numbers
         self._inputs: dict[int, Value] = {}
         self._values: dict[int, Value] = {}
+        self._with_room: dict[int, Value] = {}  # the whole of each growing buffer
         self._views: dict[tuple[Value, tuple[Any, ...]], Value] = {}
 
     def read(self, view: View) -> Value:
@@ -202,6 +206,21 @@ class _Memory:
             value = layout_of(view, base.shape, self._numbers).write(base, value)
         self._values[view.buffer] = value
 
+    def append(self, tensors: Sequence[View | None], operands: Sequence[Value | None]) -> bool:
+        """Translates a concatenation, if the recorder has found that it extends a cache."""
+        before, after = tensors[0], tensors[-1]
+        assert before and after
+        if (axis := self._buffers[after.buffer].growing_axis) is None:
+            return False
+        old, rows = operands
+        assert old and rows
+        length, added = old.shape[axis], rows.shape[axis]
+        rows = ir.with_shape(rows, views.replaced(old.shape, axis, added))
+        grown = append(self._with_room[before.buffer], rows, axis=axis, length=length)
+        self._with_room[after.buffer] = grown
+        self.write(after, views.slice_axis(grown, axis, 0, length + added))
+        return True
+
     def pretend(self, results: Sequence[View | None]) -> None:
         """Gives a declined call placeholder results, so that later declined calls are found too."""
         for view in results:
@@ -221,6 +240,9 @@ class _Memory:
                 updates[len(inputs)] = value
             if buffer.is_input:
                 inputs.append(self._inputs[number])
+            elif number in self._with_room:
+                self._numbers.capacity(buffer.start + buffer.rank)
+                outputs.append(self._with_room[number])
             else:
                 is_permuted = buffer.is_channels_last
                 outputs.append(value.transpose(_TO_CHANNELS_LAST) if is_permuted else value)
@@ -230,11 +252,22 @@ class _Memory:
         if number not in self._values:
             buffer = self._buffers[number]
             assert buffer.is_input, "a buffer is read before it is written"
-            shape = self._numbers.shape(buffer.start, buffer.rank)
-            if buffer.is_channels_last:
-                shape = tuple(shape[axis] for axis in _TO_CHANNELS_LAST)
             with originating_from(()):
-                stored = self._inputs[number] = ir.placeholder(f"x{number}", buffer.dtype, shape)
-            is_permuted = buffer.is_channels_last
-            self._values[number] = stored.transpose(_FROM_CHANNELS_LAST) if is_permuted else stored
+                stored = ir.placeholder(f"x{number}", buffer.dtype, self._stored_shape(buffer))
+            self._inputs[number] = value = stored
+            if buffer.is_channels_last:
+                value = stored.transpose(_FROM_CHANNELS_LAST)
+            elif (axis := buffer.growing_axis) is not None:
+                self._with_room[number] = stored
+                value = views.slice_axis(stored, axis, 0, self._numbers.size(buffer.start + axis))
+            self._values[number] = value
         return self._values[number]
+
+    def _stored_shape(self, buffer: Buffer) -> Shape:
+        shape = self._numbers.shape(buffer.start, buffer.rank)
+        if buffer.is_channels_last:
+            return tuple(shape[axis] for axis in _TO_CHANNELS_LAST)
+        if buffer.growing_axis is None:
+            return shape
+        capacity = self._numbers.capacity(buffer.start + buffer.rank)
+        return views.replaced(shape, buffer.growing_axis, capacity)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import InputSpec
 
+from .freezing import Freezer
 from .internals import c_ops, core
 
 Tensor: TypeAlias = Any
@@ -24,7 +25,9 @@ class Attributes(NamedTuple):
 
 _ENGINE_OP = "bridge_engine"
 
-_callers: weakref.WeakKeyDictionary[Segment, Any] = weakref.WeakKeyDictionary()
+_callers: weakref.WeakKeyDictionary[Segment, tuple[Any, Freezer | None]] = (
+    weakref.WeakKeyDictionary()
+)
 _handles: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
 
 
@@ -46,8 +49,10 @@ def clear_gradient(gradient: Tensor, clear: Callable[[], None]) -> None:
 
 def _caller(segment: Segment) -> Any:
     if segment not in _callers:
-        _callers[segment] = _extension().Caller(segment.dispatcher.capsule())
-    return _callers[segment]
+        freezer = Freezer.of(segment)
+        caller = _extension().Caller(segment.dispatcher.capsule(), freezer and freezer.native)
+        _callers[segment] = caller, freezer
+    return _callers[segment][0]
 
 
 def handle(segment: Segment) -> int:

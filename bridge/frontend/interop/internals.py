@@ -193,4 +193,5 @@ dense_loans = Members("paddle.base.core:DenseTensor", "__array__ _to_dlpack _to_
 dense_address = Members("paddle.base.core:DenseTensor", "_ptr")
 map_fetcher = Members("paddle.io.dataloader.fetcher:_MapDatasetFetcher", "fetch")
 iterable_fetcher = Members("paddle.io.dataloader.fetcher:_IterableDatasetFetcher", "fetch")
+framework = Members("paddle.base.framework", "EagerParamBase")
 parameter = Members("paddle.base.framework:EagerParamBase", "_grad_ivar clear_gradient")

@@ -12,7 +12,7 @@ from paddle_bridge.ir import Graph
 from paddle_bridge.partition.outline import parts_of
 from paddle_bridge.partition.partitioner import Partitioner
 from paddle_bridge.partition.private_results import private_results
-from paddle_bridge.partition.records import Block, Cluster, OpRecord, Role
+from paddle_bridge.partition.records import Block, Cluster, OpRecord, Role, Variable
 from paddle_bridge.partition.translate import build_graph
 from paddle_bridge.runtime.compiler import Compiler
 from paddle_bridge.runtime.segment import Segment
@@ -79,9 +79,20 @@ def _compile(
             fallback=block.fallback(cluster),
             reads_private=any(variable.storage in private for variable in cluster.inputs),
             reference=block.reference(cluster) if has_reference else None,
+            weights=[] if _trains(cluster, graph) else _persistent(cluster.inputs + cluster.state),
         )
         segments[cluster] = compiler.segment(source, graph)
     return segments
+
+
+def _trains(cluster: Cluster, graph: Graph) -> bool:
+    """Says whether the cluster computes a gradient or changes any state."""
+    changes = any(new is not graph.inputs[i] for i, new in graph.updates.items())
+    return changes or any("_grad" in op.name for op in cluster.ops)
+
+
+def _persistent(variables: Sequence[Variable]) -> list[int]:
+    return [i for i, variable in enumerate(variables) if variable.storage.persistent]
 
 
 def _fallbacks(

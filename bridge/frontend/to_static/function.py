@@ -69,7 +69,12 @@ class Function:
         self._joint = joint = Joint(source, compiler.settings)
         self._splits = splits = _Splits(joint, compiler)
         graph = splits.forward(joint.specs)
-        self._forward = compiler.segment(Source(splits.forward, joint.specs), graph)
+        is_inference = not (joint.with_cotangent or graph.updates)
+        operands = enumerate([*joint.read, *joint.state])
+        weights = [at for at, i in operands if i in source.parameters and is_inference]
+        self._forward = compiler.segment(
+            Source(splits.forward, joint.specs, weights=weights), graph
+        )
         self._is_faulty = False  # a backward pass could not be compiled
         backward = [(joint.backward_ops, splits.backward(0))] if joint.with_cotangent else []
         compiler.report([(joint.forward_ops, self._forward), *backward])

@@ -8,7 +8,8 @@ import subprocess
 import sys
 
 from paddle_bridge import disk_cache, flags
-from paddle_bridge.runtime.threads import allowed_cores, thread_count
+from paddle_bridge.runtime.limits import allowed_cores
+from paddle_bridge.runtime.threads import thread_count
 
 _INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vl", "avx512bf16", "amx-tile")
 _ACTIVE = "active: a script run with FLAGS_use_bridge=1 reaches the engine"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_bridge.runtime.threads import allowed_cores
+from paddle_bridge.runtime.limits import allowed_cores
 
 WORKER = Path(__file__).with_name("train_in_parallel.py")
 

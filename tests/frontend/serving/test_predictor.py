@@ -10,7 +10,7 @@ import pytest
 from paddle import inference, nn
 
 import paddle_bridge
-from paddle_bridge.runtime.threads import allowed_cores
+from paddle_bridge.runtime.limits import allowed_cores
 from support.programs import Activity, bridged, static_mode
 from support.serving import (
     Net,

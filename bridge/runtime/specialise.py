@@ -1,0 +1,72 @@
+"""Makes a copy of a segment in which some inputs are constants, as a served model's weights are."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from paddle_bridge.diagnostics.case import substituted
+from paddle_bridge.ir import Graph, Value, dims
+from paddle_bridge.ir.weights import Weight
+
+from .segment import Segment
+from .source import InputSpec
+
+_PREFIX = "input"
+
+
+class Frozen(Protocol):
+    """Frozen bytes are a buffer that never changes (`csrc/eager/memory.h`)."""
+
+    version: int
+    is_trained: bool
+    is_stale: bool  # their tensor has been touched or freed, so they will never be an input again
+
+
+def specialised(segment: Segment, frozen: Mapping[int, Frozen]) -> Segment:
+    """Compiles a segment for calls whose inputs at these positions hold these bytes."""
+    source, weights = segment.source, dict[tuple[int, Any], Weight]()
+
+    def constant(position: int, value: Value) -> Value:
+        if (key := (position, value.type)) not in weights:
+            weights[key] = _as_weight(f"{_PREFIX}{position}", frozen[position], value)
+        return weights[key].as_value()
+
+    def build(specs: Sequence[InputSpec]) -> Graph:
+        graph = source.build(specs)
+        inputs = {position: graph.inputs[position] for position in frozen}
+        fixed = {
+            value: constant(position, value)
+            for position, value in inputs.items()
+            if not any(map(dims.symbols, value.shape)) and position not in graph.contents
+        }
+        # Batch norm declares that it overwrites its statistics even where it leaves them alone.
+        updates = {i: new for i, new in graph.updates.items() if new is not graph.inputs[i]}
+        return substituted(replace(graph, updates=updates), fixed)
+
+    copy = Segment(source._replace(build=build), segment.backend, segment.settings, segment.usage)
+    weakref.finalize(copy, _release, weights, frozen := dict(frozen)).atexit = False
+    copy.compile(build(source.inputs))
+    return copy
+
+
+def position_of(weight: Weight) -> int:
+    """Returns the position of the input that a specialisation's weight stands for."""
+    return int(weight.name.removeprefix(_PREFIX))
+
+
+def _as_weight(name: str, frozen: Any, value: Value) -> Weight:
+    shape = list(map(dims.estimate, value.shape))
+    array = np.frombuffer(frozen, value.dtype.numpy, dims.estimate(value.size)).reshape(shape)
+    return Weight(name, array)
+
+
+def _release(weights: Mapping[Any, Weight], frozen: dict[int, Frozen]) -> None:
+    """Lets go of the bytes, which a graph's reference cycles would keep until a full collection."""
+    frozen.clear()
+    for weight in weights.values():
+        weight.release()
