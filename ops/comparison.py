@@ -15,6 +15,12 @@ def equal(x: Value, y: Value) -> Value:
     return same | (ir.absolute(x - y) < 1e-8) if x.dtype.is_float else same
 
 
+@translates("equal_all", mistyped=["out"])
+def equal_all(x: Value, y: Value) -> Value:
+    """Compares tensors of one shape. Any others are left to Paddle, which finds them unequal."""
+    return equal(x, ir.with_shape(y, x.shape)).min()
+
+
 @translates("not_equal")
 def not_equal(x: Value, y: Value) -> Value:
     return ~equal(x, y)

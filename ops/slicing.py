@@ -42,6 +42,23 @@ def place(part: Value, spans: Mapping[int, Span], shape: Shape) -> Value:
     return ir.reindex(part, shape, index, inside)
 
 
+def scattered(x: Value, starts: Mapping[int, Value], part: Value) -> Value:
+    """Writes `part` into `x`, from these positions on along their axes and whole along the rest.
+
+    Where `x` may be overwritten, that costs no more than the part's size.
+    """
+    outer = max(starts) + 1
+    rows = ir.full((), 0, DType.int64)
+    for axis, size in enumerate(x.shape[:outer]):
+        rows = rows * size + ir.iota(part.shape[:outer], axis) + starts.get(axis, 0)
+    table, updates = (
+        v.reshape((dims.product(v.shape[:outer]), dims.product(x.shape[outer:]))) for v in (x, part)
+    )
+    return ir.scatter_rows(table, rows.reshape([rows.size]), updates, accumulate=False).reshape(
+        x.shape
+    )
+
+
 def _part_shape(spans: Mapping[int, Span], shape: Shape) -> Shape:
     return tuple(spans[axis].length if axis in spans else n for axis, n in enumerate(shape))
 
@@ -54,6 +71,18 @@ def _from_front(bound: Dim, size: Dim) -> Dim:
     negative = dims.estimate(bound) < 0
     ir.assume_nonnegative(-1 - bound if negative else bound, "")
     return bound + size if negative else bound
+
+
+def _position(index: Dim, size: Dim) -> Dim:
+    """Counts one element's index from the front.
+
+    The sign of a difference like `n - 1 - i` is not guessed, as a wrong guess would need a plan for
+    each `i`.
+    """
+    terms = dims.terms(index)
+    if any(n < 0 for atoms, n in terms.items() if atoms) and any(n > 0 for n in terms.values()):
+        return index + size * dims.minimum(dims.maximum(-index, 0), 1)
+    return _from_front(index, size)
 
 
 def _clamped(bound: Dim, size: Dim, low: int, narrow: bool) -> Dim:
@@ -79,13 +108,16 @@ def _clamped(bound: Dim, size: Dim, low: int, narrow: bool) -> Dim:
 
 def _span(size: Dim, start: Dim, end: Dim, step: int) -> Span:
     ir.expect(step != 0, "a step must not be 0")
+    if isinstance(start, dims.Poly) and end - start == step == 1:
+        ir.assume_nonnegative(dims.maximum(start, -2 - start), "")  # as x[-1:0] is empty
+        return _single(size, start)
     first, stop = (_clamped(b, size, -(step < 0), end - start in (1, -1)) for b in (start, end))
     distance = stop - first if step > 0 else first - stop
     return Span(first, dims.ceil_div(dims.maximum(distance, 0), abs(step)), step)
 
 
 def _single(size: Dim, index: Dim) -> Span:
-    position = _from_front(index, size)
+    position = _position(index, size)
     for margin in (position, size - 1 - position):
         ir.assume_nonnegative(margin, f"the index {index} is out of range for a size of {size}")
     return Span(position, 1)
@@ -114,9 +146,18 @@ class _Selection:
         return place(ir.with_shape(part, self.shape).reshape(self.part), self.spans, self.whole)
 
     def write(self, x: Value, values: Value) -> Value:
-        selected = self.amid_zeros(ir.full(self.shape, True, DType.bool))
         spread = values.reshape(self.aligned(values)).broadcast_to(self.shape)
+        if self._is_moving_window():
+            starts = {a: ir.full((), span.start, DType.int64) for a, span in self.spans.items()}
+            return scattered(x, starts, spread.reshape(self.part))
+        selected = self.amid_zeros(ir.full(self.shape, True, DType.bool))
         return ir.where(selected, self.amid_zeros(spread), x)
+
+    def _is_moving_window(self) -> bool:
+        """Says whether a few elements are selected at a position that changes, as in a KV cache."""
+        spans = self.spans.values()
+        is_window = all(isinstance(span.length, int) and span.step == 1 for span in spans)
+        return is_window and any(isinstance(span.start, dims.Poly) for span in spans)
 
     def aligned(self, values: Value) -> Shape:
         """Returns the shape of values to write, less any extra leading axes of size 1."""

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .timing import Timeline
-
-if TYPE_CHECKING:
-    from paddle_bridge.backends.backend import Variant
+from .usage import Usage
 
 
 class Fallback(NamedTuple):
@@ -31,65 +27,6 @@ class Part(NamedTuple):
     after: list[int]  # the earlier parts whose results it reads
 
 
-class _Snapshot(NamedTuple):
-    runs: int = 0
-    variants: int = 0
-    arena_bytes: int = 0
-    kernels: Sequence[dict[str, Any]] = ()
-    timelines: Sequence[Timeline] = ()
-
-    @staticmethod
-    def of(variants: Sequence[Variant]) -> _Snapshot:
-        if not variants:
-            return _Snapshot()
-        timelines = [
-            Timeline.of(variant.plan, _kernels(variant), runs)
-            for variant in variants
-            if (runs := variant.executable.timed_runs())
-        ]
-        kernels = _kernels(variants[0])
-        if timelines:
-            pairs = zip(timelines[0].kernels, timelines[0].typical(), strict=True)
-            kernels = [{**kernel, **timing} for kernel, timing in pairs]
-        statistics = [variant.executable.statistics() for variant in variants]
-        runs = sum(each.runs for each in statistics)
-        return _Snapshot(runs, len(variants), statistics[0].arena_bytes, kernels, timelines)
-
-    def plus(self, other: _Snapshot) -> _Snapshot:
-        """Adds up the counts, and keeps the kernels of the one that has run more."""
-        chief = max(self, other, key=lambda each: (each.runs, each.variants))
-        return chief._replace(
-            runs=self.runs + other.runs,
-            variants=self.variants + other.variants,
-            timelines=[*self.timelines, *other.timelines],
-        )
-
-
-class Usage:
-    """A usage tells how the variants of a segment and of its specialisations have run.
-
-    It reads each one's variants while that lives, and keeps only plain data afterwards.
-    """
-
-    def __init__(self) -> None:
-        # The collector may end a segment at any moment, so each change is one assignment.
-        self._parts: list[Sequence[Variant] | _Snapshot] = []
-
-    def watch(self, segment: object, variants: Sequence[Variant]) -> None:
-        weakref.finalize(segment, self._close, len(self._parts)).atexit = False
-        self._parts.append(variants)
-
-    def snapshot(self) -> _Snapshot:
-        return functools.reduce(_Snapshot.plus, map(self._read, range(len(self._parts))))
-
-    def _read(self, index: int) -> _Snapshot:
-        part = self._parts[index]
-        return part if isinstance(part, _Snapshot) else _Snapshot.of(list(part))
-
-    def _close(self, index: int) -> None:
-        self._parts[index] = self._read(index)
-
-
 class SegmentEntry(NamedTuple):
     ops: Sequence[str]
     usage: Usage
@@ -106,15 +43,6 @@ class SegmentEntry(NamedTuple):
 
     def timelines(self) -> Sequence[Timeline]:
         return self.usage.snapshot().timelines
-
-
-def _kernels(variant: Variant) -> list[dict[str, Any]]:
-    """Describes each step. Once sizes are known, another kernel may have taken it over."""
-    ran = variant.executable.statistics().kernels or [(name, "") for name, _ in variant.kernels]
-    return [
-        {"kernel": kernel, "implementation": implementation, "ops": list(map(str, origins))}
-        for (kernel, implementation), (_, origins) in zip(ran, variant.kernels, strict=True)
-    ]
 
 
 @dataclass

@@ -208,6 +208,7 @@ class Graph:
     guards: tuple[Dim, ...] = ()  # the graph is valid only where none is negative
     contents: Mapping[int, Shape] = field(default_factory=dict)  # sizes held in input tensors
     draws: tuple[Draw, ...] = ()  # the random masks that the caller passes as the last inputs
+    updates_await_checks: bool = True  # if not, a run that fails may have made some of its updates
 
     @property
     def results(self) -> tuple[Value, ...]:

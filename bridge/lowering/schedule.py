@@ -40,6 +40,8 @@ class _Ordering:
                 self.writers[buffer].append(i)
             for buffer in step.reads:
                 self.readers[buffer].append(i)
+        awaited = enumerate(self.steps if lowered.updates_await_checks else ())
+        self.checks = [i for i, s in awaited if isinstance(s, Call) and s.kernel == "check"]
         self.in_place = {n: old for n, old in lowered.updates.items() if self._can_update(n, old)}
 
     def _can_update(self, new: Buffer, old: Buffer) -> bool:
@@ -50,11 +52,8 @@ class _Ordering:
 
     def run(self) -> tuple[list[Step], dict[Buffer, Buffer]]:
         """List-schedules the steps in program order, but updates first, as they free gradients."""
-        checks = [
-            i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"
-        ]
         needs = _Waits(self._producers(i) for i in range(len(self.steps)))
-        protects = _Waits(self._to_protect(i, checks) for i in range(len(self.steps)))
+        protects = _Waits(self._to_protect(i) for i in range(len(self.steps)))
         ready: list[tuple[bool, int]] = []
         held: set[int] = set()  # would be ready, if they did not overwrite an input
 
@@ -90,10 +89,10 @@ class _Ordering:
     def _producers(self, i: int) -> set[int]:
         return {writer for buffer in self.steps[i].reads for writer in self.writers[buffer]} - {i}
 
-    def _to_protect(self, i: int, checks: Sequence[int]) -> set[int]:
+    def _to_protect(self, i: int) -> set[int]:
         overwritten = [self.in_place[b] for b in self.steps[i].writes if b in self.in_place]
         readers = {reader for buffer in overwritten for reader in self.readers[buffer]}
-        return {*readers, *checks} - {i} if overwritten else set()
+        return {*readers, *self.checks} - {i} if overwritten else set()
 
 
 class _Waits:

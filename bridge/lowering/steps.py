@@ -31,6 +31,7 @@ class Lowered:
     guards: Sequence[Dim]
     places: Mapping[Value, Strided]  # of the values that are stored
     flushing: Mapping[Step, Flush]
+    updates_await_checks: bool = True
 
 
 def lower(graph: Graph, library: Library) -> Lowered:
@@ -83,7 +84,15 @@ class _Lowering:
             for step, work in _finished(self.fuser.steps, set(results)).items()
         }
         in_place = {buffer: inputs[i] for buffer, i in updates.items()}
-        return Lowered([*flushing], in_place, self.constants, [*self.guards], self.places, flushing)
+        return Lowered(
+            [*flushing],
+            in_place,
+            self.constants,
+            [*self.guards],
+            self.places,
+            flushing,
+            graph.updates_await_checks,
+        )
 
     def _compute_into(self, buffer: Buffer, value: Value) -> bool:
         """Has the step that computes a result write it straight to `buffer`, if there is one.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from paddle_bridge import ir
 from paddle_bridge.errors import BridgeError, Declined, report_fault
@@ -28,26 +28,45 @@ DENIED = "denied by FLAGS_bridge_deny"
 class Partitioner:
     """A partitioner splits one block between the engine and Paddle.
 
-    After `run`, `declined` holds the reason for each fallback.
+    After `run`, `declined` holds the reason for each fallback. The `driven` ops are the control
+    flow that the engine runs. They need no translator, and their clusters get no graph.
     """
 
-    def __init__(self, records: Sequence[OpRecord], settings: Settings, is_body: bool) -> None:
+    def __init__(
+        self,
+        records: Sequence[OpRecord],
+        settings: Settings,
+        is_body: bool,
+        driven: Collection[OpRecord] = (),
+    ) -> None:
         self.records, self.settings, self._is_body = records, settings, is_body
+        self._driven = set(driven)
         self.constants = constants_of(records)
         self.declined: dict[OpRecord, str] = {}
-        # In a control-flow body, a fed size is likely a counter, and each value would need a plan.
-        self._learnt = {} if is_body else fed_sizes(records)
+        self._fed = self._fed_sizes({v.storage for record in driven for v in record.writes})
+        self._learnt = dict(self._fed)
+
+    def _fed_sizes(self, given: set[Variable]) -> dict[Variable, InputSpec]:
+        # In a body that Paddle runs, a fed size is likely a counter, which is left to Paddle's ops.
+        return {} if self._is_body else fed_sizes(self.records, given)
+
+    def _offloaded(self) -> set[OpRecord]:
+        return {r for r in self.records if r.role is Role.COMPUTE} - set(self.declined)
 
     def run(self, library: Library) -> tuple[list[OpRecord | Cluster], dict[Cluster, Graph]]:
         """Returns the order in which the block is to run, and the graph of each cluster."""
         self._try_every_op()
         while True:
-            offloaded = {r for r in self.records if r.role is Role.COMPUTE} - set(self.declined)
+            offloaded = self._offloaded()
             if reasons := separated(self.records, offloaded):
                 self.declined.update(reasons)
                 continue
             order = partition(self.records, offloaded)
-            clusters = [item for item in order if isinstance(item, Cluster)]
+            clusters = [
+                item
+                for item in order
+                if isinstance(item, Cluster) and self._driven.isdisjoint(item.ops)
+            ]
             if small := [op for c in clusters if self._is_too_small(c) for op in c.ops]:
                 self.declined.update(dict.fromkeys(small, "too little work between fallbacks"))
                 continue
@@ -70,21 +89,31 @@ class Partitioner:
     def _try_every_op(self) -> None:
         translation = Translation(self.constants)
         with ir.building():
-            for variable, spec in self._learnt.items():
-                sizes = ir.from_dims(translation.symbolic(spec.contents or ()), spec.dtype)
-                translation.values[variable.storage] = sizes.reshape(
-                    translation.symbolic(spec.shape)
-                )
+            for variable in self._fed:
+                self._forget(translation, variable)
             for record in self.records:
                 if record.role is not Role.COMPUTE:
                     continue
-                if is_denied(record.name, self.settings):
+                if record in self._driven:
+                    for variable in record.writes:
+                        self._forget(translation, variable)
+                elif is_denied(record.name, self.settings):
                     self.declined[record], record.bodies = DENIED, ()
                 else:
                     self._try(translation, record)
                 if record in self.declined:
                     for variable in record.writes:
                         translation.values.pop(variable.storage, None)
+
+    def _forget(self, translation: Translation, variable: Variable) -> None:
+        """Leaves the variable with only what is known of an input."""
+        if spec := self._fed.get(variable):
+            sizes = ir.from_dims(translation.symbolic(spec.contents or ()), spec.dtype)
+            translation.values[variable.storage] = sizes.reshape(translation.symbolic(spec.shape))
+            self._learnt[variable] = spec
+        else:
+            translation.values.pop(variable.storage, None)
+            self._learnt.pop(variable, None)
 
     def _try(self, translation: Translation, record: OpRecord) -> None:
         try:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterable, Sequence
 
 from paddle_bridge.backends.devices import backend_for
-from paddle_bridge.diagnostics.entries import PROGRAMS, Fallback, Part, ProgramEntry, SegmentEntry
+from paddle_bridge.diagnostics.entries import PROGRAMS, Fallback, Part, ProgramEntry
 from paddle_bridge.flags import Settings
 from paddle_bridge.ir import Graph
 
+from .routine import Routine, SavedRoutine
 from .segment import SavedSegment, Segment
 from .source import Source
 from .threads import thread_count, users_thread_count
@@ -33,7 +34,9 @@ class Compiler:
             segment.compile(graph)
         return segment
 
-    def restored(self, saved: SavedSegment) -> Segment:
+    def restored(self, saved: SavedSegment | SavedRoutine) -> Segment:
+        if isinstance(saved, SavedRoutine):
+            return Routine.restored(saved, self.backend, self.settings)
         segment = self.segment(saved.source, None)
         segment.restore(saved)
         return segment
@@ -46,7 +49,7 @@ class Compiler:
     ) -> None:
         """Enters the program in the report. Each segment comes with the names of its ops."""
         seconds = time.perf_counter() - self._started
-        entries = [SegmentEntry(ops, segment.usage) for ops, segment in segments]
+        entries = [segment.entry(ops) for ops, segment in segments]
         PROGRAMS.append(
             ProgramEntry(self._entry_point, self.threads, seconds, entries, fallbacks, parts)
         )

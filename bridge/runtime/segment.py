@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 from paddle_bridge.backends.backend import Backend, Variant
 from paddle_bridge.diagnostics.case import copies, results_of
 from paddle_bridge.diagnostics.check import Checker
-from paddle_bridge.diagnostics.entries import Usage
+from paddle_bridge.diagnostics.entries import SegmentEntry
+from paddle_bridge.diagnostics.usage import Usage
 from paddle_bridge.errors import BridgeError, Declined, report_fault
 from paddle_bridge.flags import Settings
 from paddle_bridge.ir import Graph, Origin
@@ -93,6 +94,10 @@ class Segment:
     def saved(self) -> SavedSegment:
         first = self.variants[-1]
         return SavedSegment(self.source, first.plan, first.kernels)
+
+    def entry(self, ops: Sequence[str]) -> SegmentEntry:
+        """Returns the report's entry, given the names of the ops that the segment stands for."""
+        return SegmentEntry(ops, self.usage)
 
     def shrink(self) -> None:
         self.backend.shrink()

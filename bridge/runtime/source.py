@@ -63,7 +63,7 @@ class Source(NamedTuple):
     # This says whether an input is in a form of the engine's own, which Paddle could not read.
     reads_private: bool = False
     reference: Reference | None = None  # for FLAGS_bridge_check, which otherwise uses NumPy
-    # These inputs are parameters of a model that is not being trained here, and may be frozen.
+    # These inputs are parameters that may be frozen. A segment that writes any input has none.
     weights: Sequence[int] = ()
 
     @staticmethod

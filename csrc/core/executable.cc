@@ -13,8 +13,13 @@ namespace {
 constexpr size_t kTimedRunsKept = 256;
 
 std::atomic<int64_t> total_runs = 0;
+thread_local int runs_under_way = 0;
 
 }  // namespace
+
+Executable::CountedAsOneRun::CountedAsOneRun() { total_runs += runs_under_way++ == 0; }
+
+Executable::CountedAsOneRun::~CountedAsOneRun() { --runs_under_way; }
 
 Executable::Executable(Plan plan, std::shared_ptr<Device> device)
     : plan_(std::move(plan)), device_(std::move(device)) {
@@ -45,7 +50,7 @@ bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput
     }
     std::optional<TimedRun> timed;
     if (timed_) timed = start_timing(instance->dims());
-    ++total_runs;
+    const CountedAsOneRun counted;
     device_->run(*instance, sources, results, timed ? timed->seconds.data() : nullptr);
     check_in(std::move(instance), std::move(timed));
   });
@@ -53,10 +58,19 @@ bool Executable::try_run(const std::vector<Tensor>& inputs, const AllocateOutput
 }
 
 std::unique_ptr<Instance> Executable::check_out(DimValues dims) {
-  if (auto idle = InstanceCache::shared().take(plan_, dims)) return idle;
-  auto instance = std::make_unique<Instance>(plan_, std::move(dims));
+  std::unique_ptr<Instance> instance = InstanceCache::shared().take(plan_, dims);
+  if (!instance) {
+    instance = std::make_unique<Instance>(plan_, std::move(dims));
+  } else if (instance->dims() == dims) {
+    return instance;
+  } else {
+    const bool discards_code = instance->is_costly_to_rebind(dims);
+    instance->rebind(std::move(dims));
+    if (discards_code) device_->trim();
+  }
   const auto lock = lock_shared_state();
   ++statistics_.sizes_bound;
+  statistics_.kernels_made += instance->kernels_made();
   statistics_.arena_bytes = instance->arena_bytes();
   statistics_.kernels = instance->kernels();
   return instance;

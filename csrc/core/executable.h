@@ -14,6 +14,7 @@ class Executable {
   struct Statistics {
     int64_t runs = 0;
     int64_t sizes_bound = 0;
+    int64_t kernels_made = 0;
     size_t arena_bytes = 0;           // for the latest sizes bound
     std::vector<KernelName> kernels;  // for each step, at those sizes
     std::vector<double> seconds;      // for each step, over all timed runs
@@ -24,6 +25,12 @@ class Executable {
     int64_t thread;
     std::vector<int64_t> dims;
     std::vector<double> seconds;  // for each step
+  };
+
+  // While one lives, all runs on its thread count as one in `runs_in_process`.
+  struct CountedAsOneRun {
+    CountedAsOneRun();
+    ~CountedAsOneRun();
   };
 
   Executable(Plan plan, std::shared_ptr<Device> device);

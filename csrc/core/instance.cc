@@ -1,53 +1,100 @@
 #include "core/instance.h"
 
+#include <algorithm>
+#include <cassert>
 #include <chrono>
 
 #include "core/denormals.h"
-#include "core/placement.h"
 
 namespace bridge {
+namespace {
 
-Instance::Instance(const Plan& plan, DimValues dims) : plan_(plan), dims_(std::move(dims)) {
+// A kernel that retains this much has generated code or built large tables.
+constexpr size_t kCostlyKernelBytes = 64 << 10;
+
+// Says whether the step's KernelSpec is the same under both sets of sizes. It shows an operand's
+// offset only for a constant.
+bool has_same_spec(const Plan& plan, const Step& step, const DimValues& a, const DimValues& b) {
+  const auto same = [&](const std::vector<DimId>& ids) {
+    return std::all_of(ids.begin(), ids.end(), [&](DimId id) { return a[id] == b[id]; });
+  };
+  for (const Operand& operand : step.operands) {
+    const bool is_constant = plan.buffers[operand.buffer].home == Buffer::Home::kConstant;
+    if (is_constant && a[operand.offset] != b[operand.offset]) return false;
+    if (!same(operand.shape) || !same(operand.strides)) return false;
+  }
+  return std::all_of(step.dims.begin(), step.dims.end(),
+                     [&](const auto& named) { return same(named.second); });
+}
+
+}  // namespace
+
+Instance::Instance(const Plan& plan, DimValues dims)
+    : plan_(plan), dims_(std::move(dims)), names_(plan.steps.size()) {
   for (const Constant& bytes : plan.constants) {
     constants.push_back(const_cast<char*>(bytes.data()));
   }
-  std::vector<Lifetime> lifetimes;
   for (const Buffer& buffer : plan.buffers) {
-    const size_t bytes = buffer.home == Buffer::Home::kArena ? dims_[buffer.bytes] : 0;
-    lifetimes.push_back({bytes, buffer.first_step, buffer.last_step});
+    lifetimes_.push_back({0, buffer.first_step, buffer.last_step});
   }
-  for (const Step& step : plan.steps) {
-    std::unique_ptr<Kernel> kernel;
-    try {
-      kernel = make_kernel(plan, step, dims_);
-    } catch (const std::bad_alloc&) {
-      throw;
-    } catch (const std::exception& error) {
-      throw KernelUnavailable(steps_.size(), error.what());
-    }
-    retained_bytes_ += kernel->retained_bytes();
-    lifetimes.push_back({kernel->scratch_bytes(), steps_.size(), steps_.size()});
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
     const auto flushes = KernelSpec(plan, step, dims_).setting_or<std::string>("flush", "nothing");
-    steps_.push_back(
-        {std::move(kernel), 0, std::vector<void*>(step.operands.size()), Flushing::mode(flushes)});
+    steps_.push_back({nullptr, std::vector<void*>(step.operands.size()), Flushing::mode(flushes)});
+    lifetimes_.push_back({0, i, i});
+    make_kernel_of(i);
   }
-
-  Placement placement = place(lifetimes);
-  for (size_t i = 0; i < steps_.size(); ++i) {
-    steps_[i].scratch_offset = placement.offsets[plan.buffers.size() + i];
-  }
-  buffer_offsets_ = std::move(placement.offsets);
-  arena_bytes_ = placement.total_bytes;
+  place_buffers();
 }
 
-std::vector<KernelName> Instance::kernels() const {
-  std::vector<KernelName> names;
+void Instance::rebind(DimValues dims) {
+  assert(!device_state);
+  std::swap(dims, dims_);
+  kernels_made_ = 0;
   for (size_t i = 0; i < steps_.size(); ++i) {
-    const Kernel& kernel = *steps_[i].kernel;
-    const std::string own = kernel.name();
-    names.emplace_back(own.empty() ? plan_.steps[i].kernel : own, kernel.implementation());
+    if (!has_same_spec(plan_, plan_.steps[i], dims, dims_)) make_kernel_of(i);
   }
-  return names;
+  place_buffers();
+}
+
+bool Instance::is_costly_to_rebind(const DimValues& dims) const {
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const bool is_costly = steps_[i].retained_bytes >= kCostlyKernelBytes;
+    if (is_costly && !has_same_spec(plan_, plan_.steps[i], dims, dims_)) return true;
+  }
+  return false;
+}
+
+// The step's previous kernel outlives the making of the new one, which so finds its weights packed.
+void Instance::make_kernel_of(size_t step) {
+  std::unique_ptr<Kernel> kernel;
+  try {
+    kernel = make_kernel(plan_, plan_.steps[step], dims_);
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw KernelUnavailable(step, error.what());
+  }
+  const std::string own = kernel->name();
+  names_[step] = {own.empty() ? plan_.steps[step].kernel : own, kernel->implementation()};
+  retained_bytes_ -= std::exchange(steps_[step].retained_bytes, kernel->retained_bytes());
+  retained_bytes_ += steps_[step].retained_bytes;
+  steps_[step].kernel = std::move(kernel);
+  ++kernels_made_;
+}
+
+// Keeps the previous placement if no size has changed, as when only a position has moved.
+void Instance::place_buffers() {
+  bool is_stale = placement_.offsets.size() != lifetimes_.size();
+  auto lifetime = lifetimes_.begin();
+  const auto need = [&](size_t bytes) {
+    is_stale |= std::exchange(lifetime++->bytes, bytes) != bytes;
+  };
+  for (const Buffer& buffer : plan_.buffers) {
+    need(buffer.home == Buffer::Home::kArena ? dims_[buffer.bytes] : 0);
+  }
+  for (const BoundStep& step : steps_) need(step.kernel->scratch_bytes());
+  if (is_stale) placement_ = place(lifetimes_);
 }
 
 std::byte* Instance::locate(size_t id, const std::vector<void*>& inputs,
@@ -63,7 +110,7 @@ std::byte* Instance::locate(size_t id, const std::vector<void*>& inputs,
     case Buffer::Home::kConstant:
       return static_cast<std::byte*>(constants[buffer.index]);
     case Buffer::Home::kArena:
-      return arena + buffer_offsets_[id];
+      return arena + placement_.offsets[id];
   }
   throw std::logic_error("unknown buffer home");
 }
@@ -81,10 +128,11 @@ void Instance::run(const std::vector<void*>& inputs, const std::vector<void*>& o
   }
 
   using Clock = std::chrono::steady_clock;
+  const size_t* scratch_offset = placement_.offsets.data() + plan_.buffers.size();
   for (BoundStep& step : steps_) {
     const auto start = seconds ? Clock::now() : Clock::time_point();
     const Flushing flushing(step.denormal_mode);
-    step.kernel->run(step.pointers.data(), arena + step.scratch_offset);
+    step.kernel->run(step.pointers.data(), arena + *scratch_offset++);
     if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
   }
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/kernel.h"
+#include "core/placement.h"
 
 namespace bridge {
 
@@ -18,12 +19,20 @@ class Instance {
  public:
   Instance(const Plan& plan, DimValues dims);
 
+  // Binds the instance to other sizes, and makes only those kernels again whose sizes differ. It
+  // must have no `device_state`. If this throws, the instance must not be used again.
+  void rebind(DimValues dims);
+  // Says whether `rebind` would discard anything that is slow to make, such as generated code.
+  bool is_costly_to_rebind(const DimValues& dims) const;
+
   const Plan& plan() const { return plan_; }
   const DimValues& dims() const { return dims_; }
-  size_t arena_bytes() const { return arena_bytes_; }
+  size_t arena_bytes() const { return placement_.total_bytes; }
   // Returns an estimate of the memory that caching this instance takes, without the arena.
   size_t retained_bytes() const { return retained_bytes_; }
-  std::vector<KernelName> kernels() const;
+  const std::vector<KernelName>& kernels() const { return names_; }
+  // Returns how many kernels were made for the current sizes, rather than kept from earlier ones.
+  size_t kernels_made() const { return kernels_made_; }
 
   // Runs every step, and adds each one's duration to `seconds` if that is given.
   void run(const std::vector<void*>& inputs, const std::vector<void*>& outputs, std::byte* arena,
@@ -36,19 +45,23 @@ class Instance {
  private:
   struct BoundStep {
     std::unique_ptr<Kernel> kernel;
-    size_t scratch_offset;
     std::vector<void*> pointers;
     unsigned denormal_mode;
+    size_t retained_bytes = 0;
   };
 
+  void make_kernel_of(size_t step);
+  void place_buffers();
   std::byte* locate(size_t buffer, const std::vector<void*>& inputs,
                     const std::vector<void*>& outputs, std::byte* arena) const;
 
   const Plan& plan_;
   DimValues dims_;
   std::vector<BoundStep> steps_;
-  std::vector<size_t> buffer_offsets_;
-  size_t arena_bytes_;
+  std::vector<KernelName> names_;
+  std::vector<Lifetime> lifetimes_;  // of the buffers, and then of each step's scratch memory
+  Placement placement_;
+  size_t kernels_made_ = 0;
   size_t retained_bytes_ = 1 << 20;  // its tables, and whatever its device keeps
 };
 

@@ -6,6 +6,13 @@
 #include "core/lock.h"
 
 namespace bridge {
+namespace {
+
+// A plan keeps instances for this many sizes even if they are cheap to rebind. That serves a few
+// sizes that take turns, while a length that grows without end takes no more memory.
+constexpr size_t kCheapInstancesKept = 8;
+
+}  // namespace
 
 InstanceCache& InstanceCache::shared() {
   static auto* cache = new InstanceCache;  // plans may outlive this library's statics
@@ -22,7 +29,24 @@ std::unique_ptr<Instance> InstanceCache::take(const Plan& plan, const DimValues&
   const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const auto& idle) {
     return &idle->plan() == &plan && idle->dims() == dims;
   });
-  return found == idle_.rend() ? nullptr : remove(std::prev(found.base()));
+  if (found != idle_.rend()) return remove(std::prev(found.base()));
+
+  const auto oldest = std::find_if(idle_.begin(), idle_.end(),
+                                   [&](const auto& idle) { return &idle->plan() == &plan; });
+  return oldest != idle_.end() && is_expendable(oldest, dims) ? remove(oldest) : nullptr;
+}
+
+// Says whether a plan's oldest instance should be rebound to `dims`. That is so if little is lost,
+// or if keeping a new instance would evict it anyway.
+bool InstanceCache::is_expendable(Instances::iterator oldest, const DimValues& dims) {
+  const Instance& instance = **oldest;
+  if (instance.device_state) return false;  // a GPU has captured its kernels in a graph
+  if (counts_[&instance.plan()] >= kCheapInstancesKept && !instance.is_costly_to_rebind(dims)) {
+    return true;
+  }
+  const auto is_evictable = [&](const auto& idle) { return counts_[&idle->plan()] > 1; };
+  return bytes_ + instance.retained_bytes() > Budget::for_instances() &&
+         std::none_of(idle_.begin(), oldest, is_evictable);
 }
 
 bool InstanceCache::keep(std::unique_ptr<Instance> instance) {

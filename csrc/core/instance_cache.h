@@ -15,7 +15,8 @@ class InstanceCache {
 
   size_t bytes() const;
 
-  // Removes and returns an idle instance for these sizes, or returns null if there is none.
+  // Removes and returns an idle instance for these sizes. Failing that, it returns one for other
+  // sizes that is better rebound than kept, or null.
   std::unique_ptr<Instance> take(const Plan& plan, const DimValues& dims);
   // Caches the instance, and says whether others were evicted. Each plan's latest instance stays,
   // whatever the budget.
@@ -25,6 +26,7 @@ class InstanceCache {
  private:
   using Instances = std::list<std::unique_ptr<Instance>>;
 
+  bool is_expendable(Instances::iterator oldest, const DimValues& dims);
   std::unique_ptr<Instance> remove(Instances::iterator position);
 
   Instances idle_;  // least recently used first

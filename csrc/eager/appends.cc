@@ -44,7 +44,7 @@ void mark_appends(Trace& trace) {
     if (grown.writes > 1 || !grown.is_output() || !is_all_of(after, grown)) continue;
     for (int axis = 0; axis < after.dims.size(); ++axis) {
       const int64_t added = after.dims[axis] - before.dims[axis];
-      if (added == 0 || added * 4 > before.dims[axis]) continue;
+      if (added == 0 || (added > 1 && added * 4 > before.dims[axis])) continue;
       old.growth = grown.growth = Growth{axis, capacity_for(after.dims[axis]), before.buffer};
     }
   }

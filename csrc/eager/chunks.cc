@@ -19,8 +19,8 @@ const phi::DenseTensor* weight_of(const Kernel& kernel, const Arguments& argumen
 
 }  // namespace
 
-bool Chunker::ends_before(const Trace& trace, const Kernel& kernel,
-                          const Arguments& arguments) const {
+bool Chunker::cut_before(const Trace& trace, const Kernel& kernel,
+                         const Arguments& arguments) const {
   const int64_t others = settings.background_threads, calls = trace.calls.size();
   if (!others || !has_few_rows_ || !weights_ || trace.calls.size() < kFewestCallsInChunk)
     return false;
@@ -39,7 +39,10 @@ void Chunker::count(const Kernel& kernel, const Arguments& arguments) {
   if (const phi::DenseTensor* const weight = weight_of(kernel, arguments)) {
     const phi::DenseTensor& x = *arguments.inputs[0];
     weights_ += weight->numel();
-    has_few_rows_ &= x.numel() <= kFewRows * x.dims()[x.dims().size() - 1];
+    // A short prompt does not count, or it would need other code than a long one.
+    const int rank = x.dims().size();
+    const bool is_one_position = rank < 3 || x.dims()[rank - 2] == 1;
+    has_few_rows_ &= is_one_position && x.numel() <= kFewRows * x.dims()[rank - 1];
   }
 }
 

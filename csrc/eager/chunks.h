@@ -8,9 +8,9 @@ namespace bridge::eager {
 
 class Chunker {
  public:
-  // Says whether the trace should end as a chunk before this call. A weight that has started a
-  // chunk always does, so that the chunks recur wherever a step began.
-  bool ends_before(const Trace& trace, const Kernel& kernel, const Arguments& arguments) const;
+  // Decides whether the trace ends as a chunk before this call. If so, it marks the call's weight,
+  // which then always starts a chunk, so that the chunks recur wherever a step began.
+  bool cut_before(const Trace& trace, const Kernel& kernel, const Arguments& arguments) const;
 
   void count(const Kernel& kernel, const Arguments& arguments);
 

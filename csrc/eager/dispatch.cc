@@ -134,6 +134,7 @@ void run_at_once(Recorder& recorder, const Kernel& kernel, const Arguments& argu
     if (kernel.kind == Kernel::Kind::kRecordable) only_reading.emplace();
     stock();
   }
+  note_uses(kernel, arguments);  // again, as another thread may have frozen a result meanwhile
   adopt(arguments.outputs);
 }
 

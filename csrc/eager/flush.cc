@@ -32,14 +32,14 @@ void Recorder::flush(Threads threads, const std::string& cause, Ending ending) {
   trace_.complete();
   if (ending == kWillNotRecur) return finish_in_paddle(Reason::kNotRecurring);
   const Signature signature(trace_, settings.id);
-  if (run_compiled(signature)) return;
+  if (finish_if_compiled(signature)) return;
   Miss miss = count_miss(trace_, signature);
   if (miss.request) {
     miss.request->line = line;
     lock.unlock();
     host::compile(std::move(*miss.request));
     lock.lock();
-    if (trace_.calls.empty() || run_compiled(signature)) return;
+    if (trace_.calls.empty() || finish_if_compiled(signature)) return;
   }
   finish_in_paddle(miss.reason);
 }
@@ -57,7 +57,7 @@ void Recorder::flush_without_python(std::string cause, std::string line) {
   trace_.is_chunk = false;
   trace_.complete();
   const Signature signature(trace_, settings.id);
-  if (run_compiled(signature)) return;
+  if (finish_if_compiled(signature)) return;
   Miss miss = count_miss(trace_, signature);
   postpone(miss, line);
   finish_in_paddle(miss.reason);
@@ -69,60 +69,75 @@ void Recorder::postpone(Miss& miss, const std::string& line) {
   is_behind_ = true;
 }
 
-// Returns false if the trace is still to be run, because no code is compiled for it.
-bool Recorder::run_compiled(const Signature& signature) {
+// Runs or launches the trace being recorded, unless it has no code. Says whether it did.
+bool Recorder::finish_if_compiled(const Signature& signature) {
   // After a chunk has failed, only a replay can leave out what a script would not have reached.
-  if (failure_) return finish_in_paddle(Reason::kBadIndex), true;
-  Candidates candidates;
+  const Outcome outcome = failure_ ? Outcome::kBadData : try_variants(trace_, signature);
+  if (outcome == Outcome::kRefused) return false;
+  if (outcome != Outcome::kLaunched) {
+    conclude(trace_, outcome);
+    release(take_trace());
+  }
+  return true;
+}
+
+Recorder::Outcome Recorder::try_variants(Trace& trace, const Signature& signature,
+                                         const Variant* refused) {
   bool awaits_code = false;
   for (const auto& variant : variants_for(signature)) {
-    if (!variant->fits(signature.numbers)) continue;
-    auto [code, offer] = variant->code_for(trace_);
+    if (variant.get() == refused || !variant->fits(signature.numbers)) continue;
+    auto [code, offer] = variant->code_for(trace);
     if (offer) {
       offers_.push_back(std::move(*offer));
       is_behind_ = awaits_code = true;
     }
     if (settings.is_checking) {
-      comparisons_.push_back({variant, signature, trace_.with_memory_of_its_own()});
+      comparisons_.push_back({variant, signature, trace.with_memory_of_its_own()});
       is_behind_ = true;
-      return finish_in_paddle(Reason::kChecked), true;
+      return Outcome::kChecked;
     }
-    candidates.emplace_back(variant, std::move(code));
+    if (trace.is_chunk && !refused && !awaits_code) {
+      launch({take_trace(), signature, variant, std::move(code), Outcome::kLaunched});
+      return Outcome::kLaunched;
+    }
+    std::optional<ShortSpinning> spinning;
+    if (flushes_until_spinning_ > 0) {
+      --flushes_until_spinning_;
+      spinning.emplace();
+    }
+    const Outcome outcome = run(*variant, *code, trace, signature);
+    if (outcome != Outcome::kRefused) return outcome;
   }
-  if (candidates.empty()) return false;
-  if (trace_.is_chunk && !awaits_code) return launch(signature, std::move(candidates)), true;
-
-  std::optional<ShortSpinning> spinning;
-  if (flushes_until_spinning_ > 0) --flushes_until_spinning_, spinning.emplace();
-  const Outcome outcome = try_each(candidates, trace_, signature);
-  if (outcome == Outcome::kRefused && !awaits_code) return false;
-  if (outcome == Outcome::kRan) return release(take_trace()), true;
-  // Paddle's kernels decide whether bad data is an error.
-  finish_in_paddle(outcome == Outcome::kBadData ? Reason::kBadIndex : Reason::kNotRecurring);
-  return true;
+  return awaits_code ? Outcome::kAwaitsCode : Outcome::kRefused;
 }
 
-Recorder::Outcome Recorder::try_each(const Candidates& candidates, Trace& trace,
-                                     const Signature& signature) {
+Recorder::Outcome Recorder::run(const Variant& variant, Runnable& code, Trace& trace,
+                                const Signature& signature) {
   const Stopwatch stopwatch(statistics.engine_nanoseconds);
   try {
-    for (const auto& [variant, code] : candidates) {
-      if (!variant->try_run(*code, trace, signature.numbers)) continue;
-      statistics.calls_in_engine += trace.calls.size();
-      return Outcome::kRan;
-    }
-    return Outcome::kRefused;
+    if (!variant.try_run(code, trace, signature.numbers)) return Outcome::kRefused;
   } catch (const std::exception&) {
     return Outcome::kBadData;
   }
+  statistics.calls_in_engine += trace.calls.size();
+  return Outcome::kRan;
 }
 
-// Hands the trace to the worker. Its memory stays marked, so the barrier waits for it.
-void Recorder::launch(const Signature& signature, Candidates candidates) {
-  Launched& chunk = launched_.emplace(Launched{take_trace(), signature, std::move(candidates), {}});
+// Replays a trace that has code, if that has not given its results.
+void Recorder::conclude(Trace& trace, Outcome outcome) {
+  if (outcome == Outcome::kAwaitsCode) run_in_paddle(trace, Reason::kNotRecurring);
+  if (outcome == Outcome::kChecked) run_in_paddle(trace, Reason::kChecked);
+  // Paddle's kernels decide whether bad data is an error.
+  if (outcome == Outcome::kBadData) run_in_paddle(trace, Reason::kBadIndex);
+}
+
+// Hands a chunk to the worker. Its memory stays marked, so the barrier waits for it.
+void Recorder::launch(Launched chunk) {
+  launched_ = std::move(chunk);
   if (!worker_) worker_ = new Worker;
-  worker_->start(
-      [&chunk] { chunk.outcome = try_each(chunk.candidates, chunk.trace, chunk.signature); });
+  worker_->start([&job = *launched_] {
+    job.outcome = run(*job.variant, *job.code, job.trace, job.signature);
+  });
   flushes_until_spinning_ = kFlushesInStep;
 }
 
@@ -130,14 +145,19 @@ void Recorder::launch(const Signature& signature, Candidates candidates) {
 void Recorder::collect_launched() {
   if (!launched_) return;
   worker_->wait();
-  auto& [trace, signature, candidates, outcome] = *launched_;
-  if (outcome == Outcome::kBadData) run_in_paddle(trace, Reason::kBadIndex);
+  auto& [trace, signature, variant, code, outcome] = *launched_;
+  if (outcome == Outcome::kRefused) outcome = try_variants(trace, signature, variant.get());
   if (outcome == Outcome::kRefused) {
     Miss miss = count_miss(trace, signature);
     postpone(miss, "");
     run_in_paddle(trace, miss.reason);
   }
+  conclude(trace, outcome);
   release(trace);
+  if (variant.use_count() == 1) {
+    evicted_.push_back(variant);
+    is_behind_ = true;
+  }
   launched_.reset();
 }
 
@@ -182,6 +202,7 @@ void Recorder::catch_up() {
   }
   std::vector<Request> requests = std::exchange(requests_, {});
   std::vector<Comparison> comparisons = std::exchange(comparisons_, {});
+  const Variants evicted = std::exchange(evicted_, {});
   std::vector<Offer> offers = std::exchange(offers_, {});
   lock.unlock();
   for (Offer& offer : offers) host::offer(std::move(offer));

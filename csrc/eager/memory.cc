@@ -161,7 +161,7 @@ uint64_t Memory::version() const {
   if (const uint64_t known = version_) return known;
   static uint64_t latest = 0;
   const auto lock = lock_shared_state();
-  if (!version_ && contents_.is_row_major()) version_ = ++latest;
+  if (!version_ && !writers && contents_.is_row_major()) version_ = ++latest;
   return version_;
 }
 
@@ -180,10 +180,16 @@ void Memory::will_be_updated() {
 }
 
 void Memory::thaw() const {
-  const auto lock = lock_shared_state();
-  if (const auto frozen = std::exchange(frozen_, {}).lock()) {
-    contents_ = {allocate(size_)};
-    address_ = std::memcpy(contents_.bytes->ptr(), frozen->bytes->ptr(), size_);
+  auto lock = lock_shared_state();
+  if (const auto frozen = frozen_.lock()) {
+    lock.unlock();
+    Holder copy = allocate(size_);
+    std::memcpy(copy->ptr(), frozen->bytes->ptr(), size_);
+    lock.lock();
+    if (frozen->is_stale) return;  // another thread was faster
+    address_ = copy->ptr();
+    contents_ = {std::move(copy)};
+    frozen_.reset();
     make_stale(*frozen);
   }
   version_ = 0;

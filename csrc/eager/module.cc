@@ -7,6 +7,7 @@
 
 #include "eager/descriptions.h"
 #include "eager/python_host.h"
+#include "eager/python_weights.h"
 #include "eager/recorder.h"
 #include "eager/schema.h"
 #include "eager/statistics.h"
@@ -58,6 +59,7 @@ void settle(Threads threads, const std::string& cause) {
       raise(error.code(), error.simple_error_str());
     }
   }
+  drop_stale_code();
   host::raise_postponed();
 }
 
@@ -162,7 +164,9 @@ void bind_recorder(py::module_ module) {
     host::connect(std::move(callbacks), std::move(framework_folders));
     return install();
   });
-  module.def("configure", configure, no_gil);
+  module.def("configure", configure, no_gil, py::arg("is_on"), py::arg("id") = 0,
+             py::arg("is_checking") = false, py::arg("is_strict") = false,
+             py::arg("background_threads") = 0, py::arg("appends_in_place") = false);
   module.def("ignore_costs", [](bool is_on) { settings.ignores_costs = is_on; });
   module.def("adopt", [](const std::vector<paddle::Tensor>& tensors) { adopt_all(tensors); });
   module.def("flush", flush);

@@ -13,18 +13,18 @@ namespace {
 py::handle take_offer, drop_stale;
 std::atomic<bool> is_drop_pending = false;
 
-// Has Python's main thread drop the stale code soon, so that a deleted model's memory is freed.
+// Has Python's main thread drop the stale code soon, so that a deleted model's memory is freed. If
+// that thread is blocked, the next to read a tensor does it.
 void request_drop() {
   if (is_drop_pending.exchange(true)) return;
-  const auto drop = [](void*) {
-    is_drop_pending = false;
-    host::with_python([] { drop_stale(); });
-    return 0;
-  };
-  if (Py_AddPendingCall(drop, nullptr) != 0) is_drop_pending = false;
+  Py_AddPendingCall([](void*) { return drop_stale_code(), 0; }, nullptr);
 }
 
 }  // namespace
+
+void drop_stale_code() {
+  if (is_drop_pending.exchange(false)) host::with_python([] { drop_stale(); });
+}
 
 void host::offer(Offer offer) {
   with_python([&] { take_offer(offer.id, offer.sightings, offer.weights); });

@@ -5,6 +5,9 @@
 
 namespace bridge::eager {
 
+// Frees the code for weights that have changed or died, if there is any. It needs the GIL.
+void drop_stale_code();
+
 void bind_weights(pybind11::module_ module);
 
 }  // namespace bridge::eager

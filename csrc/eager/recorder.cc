@@ -102,7 +102,6 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
     }
   }
 
-  note_uses(kernel, arguments);
   chunker_.count(kernel, arguments);
   const uint64_t unwritten =
       verdict.unwritten | (kernel.prepare ? kernel.prepare(*this, arguments, call) : 0);
@@ -118,6 +117,7 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
     if (verdict.emptied >> i & 1) holder_of(tensor->Resize({0})) = allocate(0);
   }
   call.attributes = std::move(arguments.attributes);
+  note_uses(kernel, arguments);  // now that no other thread can freeze the results
   mark_images(trace_, call);
   trace_.calls.push_back(std::move(call));
   return true;
@@ -126,7 +126,7 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
 bool Recorder::is_time_for_chunk(const Kernel& kernel, const Arguments& arguments) {
   if (!kernel.applies_weight) return false;
   const std::lock_guard lock(mutex_);
-  return chunker_.ends_before(trace_, kernel, arguments);
+  return chunker_.cut_before(trace_, kernel, arguments);
 }
 
 // Says whether to end the trace before this call. A loop that reads no result is cut at the same

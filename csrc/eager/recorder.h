@@ -64,18 +64,17 @@ class Recorder {
   friend void flush_all();
   friend void after_fork_in_child();
 
-  // Holds a complete trace's compiled code, in the order in which to try it.
-  using Candidates =
-      std::vector<std::pair<std::shared_ptr<const Variant>, std::shared_ptr<Runnable>>>;
-  enum class Outcome { kRan, kRefused, kBadData };
+  enum class Outcome { kRan, kLaunched, kRefused, kAwaitsCode, kBadData, kChecked };
   struct Launched {
     Trace trace;
     Signature signature;
-    Candidates candidates;
+    std::shared_ptr<const Variant> variant;
+    std::shared_ptr<Runnable> code;
     Outcome outcome;
   };
 
-  static Outcome try_each(const Candidates& candidates, Trace& trace, const Signature& signature);
+  static Outcome run(const Variant& variant, Runnable& code, Trace& trace,
+                     const Signature& signature);
 
   bool is_time_for_chunk(const Kernel& kernel, const Arguments& arguments);
   bool is_time_to_cut(const Kernel& kernel, const Arguments& arguments);
@@ -83,8 +82,10 @@ class Recorder {
   View result(phi::DenseTensor* tensor);
   int buffer_for(const phi::DenseTensor& tensor, bool is_new);
   void flush_without_python(std::string cause, std::string line);
-  bool run_compiled(const Signature& signature);
-  void launch(const Signature& signature, Candidates candidates);
+  Outcome try_variants(Trace& trace, const Signature& signature, const Variant* refused = nullptr);
+  void conclude(Trace& trace, Outcome outcome);
+  bool finish_if_compiled(const Signature& signature);
+  void launch(Launched chunk);
   void collect_launched();
   void postpone(Miss& miss, const std::string& line);
   void run_in_paddle(Trace& trace, Reason reason);
@@ -109,6 +110,7 @@ class Recorder {
   std::vector<Request> requests_;
   std::vector<Comparison> comparisons_;
   std::vector<Offer> offers_;
+  Variants evicted_;  // freeing their code takes the GIL
   std::vector<std::string> unplaced_flushes_;
   std::optional<Failure> failure_;
 };

@@ -117,12 +117,15 @@ Signature::Signature(const Trace& trace, int64_t settings) {
   numbers.reserve(trace.calls.size() * kTypicalWordsInCall);
   TraceSink sink{*this};
   sink.fixed(settings);
-  sink.fixed(trace.buffers.size() * 2 + trace.is_chunk);
+  sink.fixed(trace.is_chunk);
+  sink.fixed(trace.buffers.size());
   for (const Buffer& buffer : trace.buffers) {
     sink.fixed(buffer.is_read | buffer.is_updated() << 1 | buffer.is_output() << 2 |
-               buffer.is_channels_last << 3 | (buffer.growth ? buffer.growth->axis + 1 : 0) << 4);
+               buffer.is_channels_last << 3 | buffer.growth.has_value() << 4);
     sink.shape(buffer.shape);
-    if (buffer.growth) sink.number(buffer.growth->capacity);
+    if (!buffer.growth) continue;
+    sink.fixed(buffer.growth->axis);
+    sink.number(buffer.growth->capacity);
   }
   for (const Call& call : trace.calls) {
     sink.fixed(reinterpret_cast<intptr_t>(call.kernel));

@@ -83,7 +83,8 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
                                         size_t first_state) const {
   std::vector<Tensor> inputs;
   std::vector<eager::Holder> held;
-  if (specialisations_) first_state = operands.size();  // a segment with weights changes no state
+  // Only a segment that leaves its declared state unchanged has weights: see `Source.weights`.
+  if (specialisations_) first_state = operands.size();
   inputs.reserve(operands.size());
   for (paddle::Tensor& operand : operands) {
     if (!operand.defined()) continue;

@@ -4,8 +4,10 @@
 
 #include "core/budget.h"
 #include "core/instance_cache.h"
+#include "core/routine.h"
 #include "python/arrays.h"
 #include "python/dispatcher.h"
+#include "python/gil.h"
 
 namespace py = pybind11;
 
@@ -101,10 +103,47 @@ std::optional<py::list> try_run(Executable& executable, const std::vector<py::ar
   return outputs;
 }
 
-py::capsule as_capsule(const std::shared_ptr<Dispatcher>& dispatcher) {
+template <typename T>
+py::capsule as_capsule(const std::shared_ptr<T>& runnable) {
   using Held = std::shared_ptr<Runnable>;
-  return {new Held(dispatcher), kRunnableCapsule,
+  return {new Held(runnable), kRunnableCapsule,
           [](void* held) { delete static_cast<Held*>(held); }};
+}
+
+// Releases the GIL once, as each of its segments would otherwise wait to get it back.
+class RoutineWithoutGil : public Routine {
+ public:
+  RoutineWithoutGil(Code code, const std::vector<std::shared_ptr<Dispatcher>>& segments)
+      : Routine(std::move(code), {segments.begin(), segments.end()}) {}
+
+  void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate, const DrawMask& draw,
+           bool op_by_op) override {
+    const WithoutGil released;
+    Routine::run(inputs, allocate, draw, op_by_op);
+  }
+};
+
+void bind_routine(py::module_& module) {
+  using Op = Instruction::Op;
+  py::enum_<Op>(module, "Opcode", kLocal)
+      .value("call", Op::kCall)
+      .value("literal", Op::kLiteral)
+      .value("move", Op::kMove)
+      .value("jump", Op::kJump)
+      .value("new_list", Op::kNewList)
+      .value("length", Op::kLength)
+      .value("put", Op::kPut)
+      .value("get", Op::kGet)
+      .value("join", Op::kJoin);
+  using Ids = std::vector<size_t>;
+  py::class_<Instruction>(module, "Instruction", kLocal).def(py::init<Op, Ids, Ids, Dims, Ids>());
+  py::class_<Literal>(module, "Literal", kLocal).def(py::init<DType, Dims, std::string>());
+  py::class_<Code>(module, "Code", kLocal)
+      .def(py::init<std::vector<Instruction>, std::vector<Literal>, size_t, Ids, Ids, Ids>());
+  py::class_<RoutineWithoutGil, std::shared_ptr<RoutineWithoutGil>>(module, "Routine", kLocal)
+      .def(py::init<Code, std::vector<std::shared_ptr<Dispatcher>>>())
+      .def("runs", &Routine::runs)
+      .def("capsule", as_capsule<RoutineWithoutGil>);
 }
 
 }  // namespace
@@ -118,6 +157,7 @@ void bind_executor(py::module_& module) {
   py::class_<Statistics>(module, "Statistics", kLocal)
       .def_readonly("runs", &Statistics::runs)
       .def_readonly("sizes_bound", &Statistics::sizes_bound)
+      .def_readonly("kernels_made", &Statistics::kernels_made)
       .def_readonly("arena_bytes", &Statistics::arena_bytes)
       .def_readonly("kernels", &Statistics::kernels)
       .def_readonly("seconds", &Statistics::seconds);
@@ -136,7 +176,8 @@ void bind_executor(py::module_& module) {
   py::class_<Dispatcher, std::shared_ptr<Dispatcher>>(module, "Dispatcher", kLocal)
       .def(py::init<py::function>())
       .def("set_executables", &Dispatcher::set_executables)
-      .def("capsule", as_capsule);
+      .def("capsule", as_capsule<Dispatcher>);
+  bind_routine(module);
   module.def("set_cache_bytes", &Budget::set);
   module.def("cached_bytes", [] { return InstanceCache::shared().bytes(); });
   module.def("runs_in_process", &Executable::runs_in_process);

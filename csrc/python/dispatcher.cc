@@ -1,34 +1,15 @@
 #include "python/dispatcher.h"
 
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include <cstring>
 
 #include "python/arrays.h"
+#include "python/gil.h"
 
 namespace py = pybind11;
 
 namespace bridge {
-namespace {
-
-// Releases the GIL for its lifetime, if this thread holds it. `Predictor.run` does, which would
-// make its clones take turns. Other callers do not.
-class WithoutGil {
- public:
-  ~WithoutGil() {
-    try {
-      if (state_) PyEval_RestoreThread(state_);
-    } catch (...) {  // Python is exiting, and unwinding a daemon thread through Paddle would abort
-      while (true) pause();
-    }
-  }
-
- private:
-  PyThreadState* const state_ = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-};
-
-}  // namespace
 
 Dispatcher::~Dispatcher() {
   const py::gil_scoped_acquire gil;

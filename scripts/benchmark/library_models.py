@@ -23,8 +23,8 @@ TRAINING = [
     *("ernie_cls", "llama", "llama_lora", "llama_recompute", "pp_lcnet", "swin", "pp_liteseg"),
     *("ppyoloe", "diffusion_unet", "pinn", "deepfm_sparse", "rl_a2c"),
 ]
-GENERATION = ["prefill", "decode"]
-TWINS = {"ernie_cls", "llama", "swin", "pinn", *GENERATION}
+GENERATION = ["prefill", "decode", "paddleocr_vl"]
+TWINS = {"ernie_cls", "llama", "swin", "pinn", "prefill", "decode"}
 WARM_UP = 4
 HEADER = """\
 | Workload | Stock Paddle | The bridge | PyTorch | Kernel time in the engine | Largest relative difference |
@@ -41,13 +41,16 @@ def kernel_seconds() -> tuple[float, float]:
 
 
 def measure(name: str, runner: str) -> dict[str, object]:
-    if name in GENERATION:
+    if name == "paddleocr_vl":
+        sys.path.insert(0, str(LIBRARIES / "paddlex"))
+        step = importlib.import_module("libraries.vision_language").paddleocr_vl()
+    elif name in GENERATION:
         tables = importlib.import_module("libraries.generation")
         step = (tables.TORCH if runner == "torch" else tables.PADDLE)[name]()
     else:
         module = "torch_twins" if runner == "torch" else "training"
         step = importlib.import_module(f"libraries.{module}").WORKLOADS[name]()
-    results = [step() for _ in range(2 if name == "decode" else WARM_UP)]
+    results = [step() for _ in range(3 if name == "decode" else WARM_UP)]
     before = kernel_seconds() if runner == "bridge" else None
     ms = typical_ms(step, turns=3 if name in GENERATION else None)
     figures = {"ms": ms, "peak MB": memory_mb("VmHWM"), "results": results}

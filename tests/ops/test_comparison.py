@@ -18,6 +18,8 @@ CASES = [
     *(row(op, given([[np.nan], [np.inf], [0], [2]]), SPECIAL) for op in COMPARISONS),
     row("less_than large integers", NEAR, NEAR),
     row("equal large integers", NEAR, NEAR),
+    row("equal_all", given([[1, 2], [3, 4]]), given([[1, 2], [3, 4]])),
+    row("equal_all but one", given([1, 2, 3]), given([1, 2, 4])),
     *(row(op, SPECIAL) for op in ["isnan", "isinf", "isfinite"]),
     row("logical_and", booleans(4, 5), booleans(5)),
     row("logical_or", whole(4, 5), whole(4, 1)),

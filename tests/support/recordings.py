@@ -87,9 +87,7 @@ def of_training_step(workload, shape):
     session = Program(build, {"x": x, "y": y}).start()
     with (
         mock.patch.object(Segment, "compile", only_record),
-        mock.patch.multiple(
-            "paddle_bridge.runtime.compiler", PROGRAMS=[], SegmentEntry=mock.Mock()
-        ),
+        mock.patch.multiple("paddle_bridge.runtime.compiler", PROGRAMS=[]),
         paddle_bridge.enable(strict=True),
         pytest.raises(ValueError, match="recorded"),
     ):

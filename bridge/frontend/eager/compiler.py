@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from paddle_bridge.diagnostics.entries import DygraphEntry, SegmentEntry
+from paddle_bridge.diagnostics.entries import DygraphEntry
 from paddle_bridge.errors import BridgeError
 from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.compiling import compiling
-from paddle_bridge.frontend.interop.freezing import FIRST_PATIENCE, NAME, Freezer
+from paddle_bridge.frontend.interop.freezing import NAME, Freezer
 from paddle_bridge.frontend.interop.parameters import all_parameters
 from paddle_bridge.ir import Graph
 from paddle_bridge.partition.partitioner import DENIED
@@ -116,8 +116,7 @@ class TraceCompiler:
             return False
 
         segment, freezer = _compiled(result.graph, _weights(request, trace, settings), compiler)
-        ops = [call.kernel.op for call in trace.calls]
-        self._entry.segments.append(SegmentEntry(ops, segment.usage))
+        self._entry.segments.append(segment.entry([call.kernel.op for call in trace.calls]))
         if structure.segments:
             self._entry.recompilations[_cause(structure.varying, result), request.line] += 1
         structure.segments[number := next(self._ids)] = segment
@@ -156,7 +155,7 @@ def _compiled(
         return compiler.segment(Source.of(graph), graph), None
     segment = compiler.segment(Source.of(graph)._replace(weights=list(weights)), None)
     freezer = Freezer(segment)
-    freezer.offer(FIRST_PATIENCE, list(weights.values()))
+    freezer.start_with(list(weights.values()))
     return segment, freezer
 
 

@@ -74,7 +74,7 @@ def _install() -> None:
 
 def _finish() -> None:
     """Runs the pending trace at exit, so that an error in an unread result is still shown."""
-    recorder.configure(False, 0, False, False, 0, False)
+    recorder.configure(is_on=False)
     recorder.flush("the process ends")
 
 

@@ -26,7 +26,8 @@ NAME = "frozen_weights"  # for FLAGS_bridge_deny
 # The patience is the number of calls that must have had the same weights.
 FIRST_PATIENCE, PATIENCE_IF_TRAINED, MOST_PATIENCE = 2, 32, 4096
 BACKOFF = 8  # multiplies the patience when a specialisation goes stale before it has paid off
-RUNS_TO_PAY_OFF = 256
+# Small weights gain little in a call. These count the bytes of weights that all calls have read.
+BYTES_WORTH_COMPILING, BYTES_TO_PAY_OFF = 32 << 20, 16 << 30
 MAX_SPECIALISATIONS = 128  # of one segment, which many layers may share
 SHARE_OF_MEMORY = 1 / 4  # that frozen weights may take, as their packed copies take as much again
 
@@ -64,15 +65,19 @@ class Freezer:
     def weights(self) -> list[Frozen]:
         return [weight for each in list(self._specialisations.values()) for weight in each.weights]
 
+    def start_with(self, weights: Sequence[Frozen | None]) -> None:
+        """Compiles a segment that has no code yet, for these weights if they are likely to last."""
+        if _any_trained(weights) or not self._specialise(weights):
+            self._compile_general()
+
     def offer(self, sightings: int, weights: Sequence[Frozen | None]) -> None:
         """Compiles for these weights if they have lasted. Otherwise general code has to serve."""
-        if any(weight.is_trained for weight in weights if weight):
+        _drop_stale()
+        self._wait_for(BYTES_WORTH_COMPILING // max(_bytes(filter(None, weights)), 1))
+        if _any_trained(weights):
             self._wait_for(PATIENCE_IF_TRAINED)
-        self.drop_stale()
         if not (sightings >= self._patience and self._specialise(weights)):
-            self.native.set_has_general_code(True)
-            if not self._segment.variants:
-                self._segment.compile(self._segment.source.build(self._segment.source.inputs))
+            self._compile_general()
 
     def drop_stale(self) -> None:
         patience = self._patience
@@ -80,8 +85,14 @@ class Freezer:
             if any(weight.is_stale for weight in weights) and self.native.drop(versions):
                 del self._specialisations[versions]
                 runs = sum(variant.executable.statistics().runs for variant in segment.variants)
-                if runs < RUNS_TO_PAY_OFF:
-                    self._wait_for(min(patience * BACKOFF, MOST_PATIENCE))
+                if runs * _bytes(weights) < BYTES_TO_PAY_OFF:
+                    self._wait_for(patience * BACKOFF)
+
+    def _compile_general(self) -> None:
+        self.native.set_has_general_code(True)
+        if not self._segment.variants:
+            source = self._segment.source
+            self._segment.compile(source.build(source.inputs))
 
     def _specialise(self, weights: Sequence[Frozen | None]) -> bool:
         versions = tuple(weight.version if weight else 0 for weight in weights)
@@ -99,14 +110,21 @@ class Freezer:
         return True
 
     def _wait_for(self, calls: int) -> None:
-        self._patience = max(self._patience, calls)
+        self._patience = max(self._patience, min(calls, MOST_PATIENCE))
         self.native.set_patience(self._patience)
 
 
+def _any_trained(weights: Iterable[Frozen | None]) -> bool:
+    return any(weight.is_trained for weight in weights if weight)
+
+
+def _bytes(weights: Iterable[Any]) -> int:
+    return sum({weight.version: memoryview(weight).nbytes for weight in weights}.values())
+
+
 def _fits_in_memory(more: Iterable[Frozen]) -> bool:
-    weights: Iterable[Any] = itertools.chain(more, *(f.weights for f in list(_freezers.values())))
-    sizes = {weight.version: memoryview(weight).nbytes for weight in weights}
-    return sum(sizes.values()) <= SHARE_OF_MEMORY * allowed_memory()
+    weights = itertools.chain(more, *(freezer.weights for freezer in list(_freezers.values())))
+    return _bytes(weights) <= SHARE_OF_MEMORY * allowed_memory()
 
 
 @functools.cache

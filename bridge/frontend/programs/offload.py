@@ -7,14 +7,17 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from paddle_bridge.diagnostics.entries import Fallback, Part
+from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.source_lines import source_line
 from paddle_bridge.ir import Graph
+from paddle_bridge.partition.assembler import Piece
+from paddle_bridge.partition.loops import Partitioned, partition_block
 from paddle_bridge.partition.outline import parts_of
-from paddle_bridge.partition.partitioner import Partitioner
 from paddle_bridge.partition.private_results import private_results
 from paddle_bridge.partition.records import Block, Cluster, OpRecord, Role, Variable
 from paddle_bridge.partition.translate import build_graph
 from paddle_bridge.runtime.compiler import Compiler
+from paddle_bridge.runtime.routine import Routine
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Source
 
@@ -49,14 +52,17 @@ def _offload(top: Block, compute: Sequence[OpRecord], compiler: Compiler, veto: 
     fallbacks: list[Fallback] = []
     parts: Sequence[Part] = ()
     for block in (blocks := [top]):
-        partitioner = Partitioner(block.records, compiler.settings, is_body=block is not top)
-        order, graphs = partitioner.run(compiler.backend.options.device_library)
+        library = compiler.backend.options.device_library
+        partitioned = partition_block(block, compiler.settings, library, is_body=block is not top)
+        partitioner, order = partitioned.partitioner, partitioned.order
         declined = {r: partitioner.declined[r] for r in block.records if r in partitioner.declined}
         if reason := veto(partitioner.declined):
             own = declined if block is top else {}
             return Offloaded({}, _fallbacks(dict.fromkeys(compute, reason) | own))
-        if graphs:
-            segments |= (compiled := _compile(block, graphs, partitioner, compiler))
+        if clusters := [item for item in order if isinstance(item, Cluster)]:
+            segments |= (
+                compiled := {c: _compile(block, c, partitioned, compiler) for c in clusters}
+            )
             block.rewrite(order, compiled)
             parts = parts_of(order) if block is top else parts
         entered = [record for record in declined if record.bodies]
@@ -66,23 +72,33 @@ def _offload(top: Block, compute: Sequence[OpRecord], compiler: Compiler, veto: 
 
 
 def _compile(
-    block: Block, graphs: Mapping[Cluster, Graph], partitioner: Partitioner, compiler: Compiler
-) -> dict[Cluster, Segment]:
+    block: Block, cluster: Cluster, partitioned: Partitioned, compiler: Compiler
+) -> Segment:
+    settings, partitioner = compiler.settings, partitioned.partitioner
+    if cluster in partitioned.routines:
+        code, pieces = partitioned.routines[cluster]
+        sources = [(_source(piece, settings), piece.graph) for piece in pieces]
+        return Routine.compiled(code, sources, compiler.backend, settings)
+    build = functools.partial(build_graph, cluster, partitioner.constants)
+    piece = Piece(block, cluster, build, partitioner.specs(cluster), partitioned.graphs[cluster])
+    return compiler.segment(_source(piece, settings), piece.graph)
+
+
+def _source(piece: Piece, settings: Settings) -> Source:
+    block, cluster = piece.block, piece.cluster
     private = private_results(block.records)
-    segments = {}
-    for cluster, graph in graphs.items():
-        # Paddle's ops would draw masks of their own, and so cannot be the reference for those.
-        has_reference = compiler.settings.check and not graph.draws
-        source = Source(
-            build=functools.partial(build_graph, cluster, partitioner.constants),
-            inputs=partitioner.specs(cluster),
-            fallback=block.fallback(cluster),
-            reads_private=any(variable.storage in private for variable in cluster.inputs),
-            reference=block.reference(cluster) if has_reference else None,
-            weights=[] if _trains(cluster, graph) else _persistent(cluster.inputs + cluster.state),
-        )
-        segments[cluster] = compiler.segment(source, graph)
-    return segments
+    # Paddle's ops would draw masks of their own, and so cannot be the reference for those.
+    has_reference = settings.check and not piece.graph.draws
+    return Source(
+        build=piece.build,
+        inputs=piece.specs,
+        fallback=block.fallback(cluster),
+        reads_private=any(variable.storage in private for variable in cluster.inputs),
+        reference=block.reference(cluster) if has_reference else None,
+        weights=[]
+        if _trains(cluster, piece.graph)
+        else _persistent(cluster.inputs + cluster.state),
+    )
 
 
 def _trains(cluster: Cluster, graph: Graph) -> bool:

@@ -97,6 +97,8 @@ class ServedModel:
                 config.disable_mkldnn()  # its ops would hand the engine a private layout
                 config.switch_ir_optim(False)
                 config.delete_pass("constant_folding_pass")  # it would run engine ops
+                # It would merge two equal constants, of which an engine op overwrites each.
+                config.delete_pass("common_subexpression_elimination_pass")
             return create(config)
 
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(allowed_cores() < 2, reason="needs a core for th
 @pytest.fixture(scope="module")
 def model():
     paddle.seed(0)
-    return Decoder(width=256, hidden=3072, layers=11)
+    return Decoder(width=256, hidden=1536, layers=20)
 
 
 def chunks(activity):

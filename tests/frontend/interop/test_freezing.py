@@ -18,6 +18,11 @@ from support.programs import bridged, static_mode
 X = np.random.default_rng(0).standard_normal((2, 3, 32, 32), "float32")
 
 
+@pytest.fixture(autouse=True)
+def small_weights_count(monkeypatch):
+    monkeypatch.setattr(freezing, "BYTES_WORTH_COMPILING", 0)
+
+
 def network():
     model = dygraph.ConvNet()
     model.norm._mean.set_value(np.linspace(-1, 1, 8, dtype="float32"))
@@ -155,6 +160,28 @@ def test_a_deleted_model_frees_its_compiled_code():
         for _ in range(100):  # Python drops it between two instructions
             pass
         assert segment() is None
+
+
+def test_a_thread_frees_its_own_model_while_the_main_thread_waits():
+    def serve():
+        calls(network(), 4)
+        gc.collect()
+        paddle.ones([1]).numpy()
+        left.extend(s for s in frozen_segments() if s.settings.cache_mb == 207)
+
+    left = []
+    with bridged(cache_mb=207) as activity:
+        (thread := threading.Thread(target=serve)).start()
+        thread.join()
+    assert "layer" in activity.kernels and not left
+
+
+def test_small_weights_are_not_worth_a_second_compilation(saved, monkeypatch):
+    monkeypatch.undo()
+    (model := paddle.jit.load(saved[0])).eval()
+    with bridged() as activity:
+        calls(model, 50)
+    assert activity.segments[0]["variants"] == 1
 
 
 def test_nothing_is_frozen_if_denied_or_if_memory_is_short(monkeypatch):

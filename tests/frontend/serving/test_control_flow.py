@@ -45,9 +45,10 @@ def looping(tmp_path_factory):
     return net, save(net, tmp_path_factory.mktemp("decoder"), [-1, 80])
 
 
-def test_bodies_run_in_the_engine_with_constant_weights(looping, cache_folder):
+@pytest.mark.parametrize("deny", [[], ["remainder"]])
+def test_bodies_run_in_the_engine_with_constant_weights(looping, cache_folder, deny):
     net, files = looping
-    with bridged(strict=False) as activity:
+    with bridged(strict=not deny, deny=deny) as activity:
         predictor = create(files)
         with mock.patch("paddle_bridge.frontend.serving.served_model._compile", None):
             from_disk = create(files)
@@ -156,7 +157,7 @@ def test_a_loop_in_the_old_format(tmp_path):
     in_new_process(script, stem, FLAGS_use_bridge="0", FLAGS_enable_pir_api="0")
     files = stem.with_suffix(".pdmodel"), stem.with_suffix(".pdiparams")
     stock = create(files, onednn=False)
-    with bridged(strict=False) as activity:
+    with bridged() as activity:
         predictor = create(files)
         for x in (normal(3, 80), -normal(3, 80), normal(7, 80)):
             for got, wanted in zip(run(predictor, x), run(stock, x), strict=True):

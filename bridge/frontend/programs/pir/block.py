@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -21,13 +22,19 @@ from .subprogram import PirSubprogram
 
 
 class PirBlock(PirReader):
-    """Implements `Block` for PIR. The bodies of its control flow can be rewritten in their turn."""
+    """Implements `Body` for PIR. The bodies of its control flow can be rewritten in their turn."""
 
     def _bodies_of(self, op: Any) -> Sequence[Callable[[], Block]]:
         return [functools.partial(self._read_body, body) for body in op.blocks()]
 
     def _read_body(self, body: Any) -> PirBlock:
         return PirBlock(self._program, body, self)
+
+    def arguments(self) -> list[Variable]:
+        return list(map(self.slot, self._block.args()))
+
+    def inherit(self, constant: OpRecord, variable: Variable) -> None:
+        self._ops[replace(constant, position=-1, outputs={"out": variable})] = []
 
     def fallback(self, cluster: Cluster) -> Fallback:
         last = {variable.storage: variable for op in cluster.ops for variable in op.writes}
@@ -93,11 +100,14 @@ class PirBlock(PirReader):
                 op.callstack = []  # errors would show the stack of this rewrite
                 break
         new = {v.storage: r for v, r in zip(cluster.outputs + cluster.state, results, strict=True)}
-        for variable in (v for record in cluster.ops for v in record.writes if v.storage in new):
+        for storage, result in new.items():
+            # Paddle would otherwise recycle the memory of a parameter once this result is dead.
+            result.persistable = storage.persistent
+        # A loop has no result for an operand that it overwrites.
+        made = (v for record in cluster.ops for v in record.writes if v not in record.reads)
+        for variable in (v for v in made if v.storage in new):
             old, self._values[variable] = self._values[variable], new[variable.storage]
             self._values[variable].stop_gradient = old.stop_gradient
-            # Paddle would otherwise recycle the memory of a parameter once this result is dead.
-            self._values[variable].persistable = variable.storage.persistent
             old.replace_all_uses_with(self._values[variable])
             self._slots[self._values[variable].hash()] = variable
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle_bridge.frontend.interop.internals import core, pir_analysis
 from paddle_bridge.ir.weights import Weight
+from paddle_bridge.partition.control_flow import STAYS_WITH_PADDLE
 from paddle_bridge.partition.records import (
     PADDLE_TYPES,
     Block,
@@ -181,9 +182,7 @@ class PirReader:
         record.inputs = {str(i): slot for i, slot in enumerate(operands)}
         overwritten = operands if record.role is Role.COMPUTE else []
         record.outputs = {str(i): slot for i, slot in enumerate([*results, *overwritten])}
-        record.unsupported_reason = (
-            "control flow stays with Paddle" if nested else "there is no translator for it"
-        )
+        record.unsupported_reason = STAYS_WITH_PADDLE if nested else "there is no translator for it"
 
     def _bodies_of(self, op: Any) -> Sequence[Callable[[], Block]]:
         """Returns a function that reads each body of an `if` or a `while`, if any is wanted."""

@@ -1,0 +1,117 @@
+"""A routine is control flow around segments, which the engine runs in one call.
+
+csrc/core/routine.h says what its instructions do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from paddle_bridge.backends.backend import Backend
+from paddle_bridge.diagnostics.entries import SegmentEntry
+from paddle_bridge.diagnostics.usage import RoutineUsage
+from paddle_bridge.errors import Declined
+from paddle_bridge.flags import Settings
+from paddle_bridge.ir import Graph
+from paddle_bridge.ir.evaluate import Array
+
+from .segment import MAX_VARIANTS, SavedSegment, Segment
+from .source import Source
+
+
+class Instruction(NamedTuple):
+    op: str
+    reads: Sequence[int] = ()
+    writes: Sequence[int] = ()
+    numbers: Sequence[int] = ()
+    dying: Sequence[int] = ()
+
+
+class Code(NamedTuple):
+    """A routine's code is plain data that can be kept on disk."""
+
+    instructions: Sequence[Instruction]
+    literals: Sequence[tuple[str, Sequence[int], bytes]]
+    registers: int
+    inputs: Sequence[int]
+    state: Sequence[int]
+    outputs: Sequence[int]
+    nested_ops: Sequence[str]  # for the report
+
+    def to_native(self, native: ModuleType) -> Any:
+        return native.Code(
+            [native.Instruction(getattr(native.Opcode, op), *x) for op, *x in self.instructions],
+            [native.Literal(getattr(native.DType, dtype), *x) for dtype, *x in self.literals],
+            self.registers,
+            self.inputs,
+            self.state,
+            self.outputs,
+        )
+
+
+class SavedRoutine(NamedTuple):
+    code: Code
+    segments: Sequence[SavedSegment]
+
+
+class InnerSegment(Segment):
+    """An inner segment is one that a routine calls, perhaps in each iteration of a loop.
+
+    Where a counter serves as a size, each of its values may fail a guard. Paddle's ops are then
+    faster than compiling, so such a segment gets only so many variants.
+    """
+
+    _variants_left = 2 * MAX_VARIANTS
+
+    def run_new_variant(self, arrays: Sequence[Array]) -> tuple[list[Array], Graph | None]:
+        if self._variants_left <= 0 and not self.source.reads_private:
+            return self._decline(arrays, "each value of a counter needs a plan of its own"), None
+        results = super().run_new_variant(arrays)
+        self._variants_left -= any(spec.contents for spec in self.source.inputs)
+        return results
+
+
+def _no_graph(_: object) -> Graph:
+    raise Declined("control flow has no graph")
+
+
+class Routine(Segment):
+    """A routine stands for a cluster that has control flow. Only its inner segments have plans."""
+
+    def __init__(
+        self, code: Code, segments: Sequence[InnerSegment], backend: Backend, settings: Settings
+    ) -> None:
+        super().__init__(Source(_no_graph, inputs=()), backend, settings)
+        self._code, self._segments = code, segments
+        dispatchers = [segment.dispatcher for segment in segments]
+        self.dispatcher = backend.native.Routine(code.to_native(backend.native), dispatchers)
+
+    @classmethod
+    def compiled(
+        cls,
+        code: Code,
+        pieces: Sequence[tuple[Source, Graph]],
+        backend: Backend,
+        settings: Settings,
+    ) -> Routine:
+        segments = [InnerSegment(source, backend, settings) for source, _ in pieces]
+        for segment, (_, graph) in zip(segments, pieces, strict=True):
+            segment.compile(graph)
+        return cls(code, segments, backend, settings)
+
+    @classmethod
+    def restored(cls, saved: SavedRoutine, backend: Backend, settings: Settings) -> Routine:
+        segments = [InnerSegment(each.source, backend, settings) for each in saved.segments]
+        for segment, each in zip(segments, saved.segments, strict=True):
+            segment.restore(each)
+        return cls(saved.code, segments, backend, settings)
+
+    def saved(self) -> SavedRoutine:  # type: ignore[override]
+        return SavedRoutine(self._code, [segment.saved() for segment in self._segments])
+
+    def entry(self, ops: Sequence[str]) -> SegmentEntry:
+        """Adds the ops inside the control flow to `ops`, which are those outside it."""
+        usage = RoutineUsage(self, [each.usage for each in self._segments], self.dispatcher.runs)
+        return SegmentEntry([*ops, *self._code.nested_ops], usage)

@@ -1,0 +1,160 @@
+#include "core/routine.h"
+
+#include <algorithm>
+
+#include "core/executable.h"
+#include "core/values.h"
+
+namespace bridge {
+namespace {
+
+// Returns the first element of a condition or a position.
+int64_t number_in(const Tensor& tensor) {
+  if (tensor.data && product(tensor.shape) > 0) {
+    if (tensor.dtype == DType::kBool) return *static_cast<const uint8_t*>(tensor.data);
+    if (tensor.dtype == DType::kInt32) return *static_cast<const int32_t*>(tensor.data);
+    if (tensor.dtype == DType::kInt64) return *static_cast<const int64_t*>(tensor.data);
+  }
+  throw std::invalid_argument("a condition or a list's index must hold a boolean or an integer");
+}
+
+std::invalid_argument out_of_range(int64_t position, size_t length) {
+  return std::invalid_argument("a list of " + std::to_string(length) +
+                               " tensors has none at the index " + std::to_string(position));
+}
+
+// Holds the state of one run of a routine.
+class Machine {
+ public:
+  Machine(const Code& code, const Routine::Segments& segments, const DrawMask& draw, bool op_by_op)
+      : code_(code), segments_(segments), draw_(draw), op_by_op_(op_by_op) {}
+
+  void run(const std::vector<Tensor>& operands, const AllocateOutput& allocate) {
+    if (operands.size() != code_.inputs.size() + code_.state.size()) {
+      throw std::invalid_argument("an input holds no data");
+    }
+    const Tensor* lent = operands.data();
+    for (size_t id : code_.inputs) registers_[id] = std::make_shared<Value>(Value{*lent++, false});
+    for (size_t id : code_.state) registers_[id] = std::make_shared<Value>(Value{*lent++, true});
+
+    while (next_ < code_.instructions.size()) {
+      const Instruction& instruction = code_.instructions[next_++];
+      execute(instruction);
+      for (size_t id : instruction.dying) registers_[id].reset();
+    }
+    hand_over(operands.data() + code_.inputs.size(), allocate);
+  }
+
+ private:
+  void execute(const Instruction& instruction) {
+    using Op = Instruction::Op;
+    const auto& [op, reads, writes, numbers, dying] = instruction;
+    switch (op) {
+      case Op::kCall:
+        return call(*segments_[numbers[0]], reads, numbers[1], writes);
+      case Op::kLiteral: {
+        const auto& [dtype, shape, pattern] = code_.literals[numbers[0]];
+        return set(writes[0], heap_.filled(dtype, shape, pattern));
+      }
+      case Op::kMove:
+        for (size_t id : reads) results_.push_back(registers_[id]);
+        return store_results(writes);
+      case Op::kJump:
+        next_ = numbers[!reads.empty() && !number_in(tensor(reads[0]))];
+        return;
+      case Op::kNewList:
+        return set(writes[0], std::make_shared<Value>());
+      case Op::kLength:
+        set(writes[0], heap_.empty(DType::kInt64, {1}));
+        *static_cast<int64_t*>(tensor(writes[0]).data) = registers_[reads[0]]->items.size();
+        return;
+      case Op::kPut:
+        return put(registers_[reads[0]], number_in(tensor(reads[2])), registers_[reads[1]]);
+      case Op::kGet:
+        return set(writes[0], get(*registers_[reads[0]], number_in(tensor(reads[1]))));
+      case Op::kJoin:
+        return set(writes[0], heap_.joined(*registers_[reads[0]], numbers[0], numbers[1]));
+    }
+  }
+
+  void call(Runnable& segment, const std::vector<size_t>& reads, size_t first_state,
+            const std::vector<size_t>& writes) {
+    for (size_t i = first_state; i < reads.size(); ++i) {
+      SharedValue& state = registers_[reads[i]];
+      if (state.use_count() > 1 || !state->is_writable) state = heap_.copy(state->tensor);
+    }
+    operands_.resize(reads.size());
+    for (size_t i = 0; i < reads.size(); ++i) operands_[i] = tensor(reads[i]);
+    const auto allocate = [this](size_t index, DType dtype, const Dims& shape) {
+      results_.resize(std::max(results_.size(), index + 1));
+      return (results_[index] = heap_.empty(dtype, shape))->tensor.data;
+    };
+    segment.run(operands_, allocate, draw_, op_by_op_);
+    // If Paddle has run the call and changed a shape in its state, that comes as further results.
+    for (size_t i = writes.size(); i < results_.size(); ++i) {
+      set(reads[first_state + i - writes.size()], results_[i]);
+    }
+    store_results(writes);
+  }
+
+  static void put(SharedValue& list, int64_t position, SharedValue item) {
+    if (position < 0) throw out_of_range(position, list->items.size());
+    if (list.use_count() > 1) list = std::make_shared<Value>(*list);
+    list->items.resize(std::max<size_t>(list->items.size(), position + size_t{1}));
+    list->items[position] = std::move(item);
+  }
+
+  static SharedValue get(const Value& list, int64_t position) {
+    const size_t length = list.items.size(), from_front = position + (position < 0) * length;
+    if (from_front >= length || !list.items[from_front]) throw out_of_range(position, length);
+    return list.items[from_front];
+  }
+
+  // Copies the outputs to the caller, and any of its state that is no longer in its own memory.
+  void hand_over(const Tensor* lent, const AllocateOutput& allocate) {
+    size_t count = 0;
+    const auto give = [&](size_t id) {
+      copy_elements(allocate(count++, tensor(id).dtype, tensor(id).shape), tensor(id));
+    };
+    std::for_each(code_.outputs.begin(), code_.outputs.end(), give);
+    const auto fits = [&](size_t id, const Tensor& old) {
+      return tensor(id).dtype == old.dtype && tensor(id).shape == old.shape;
+    };
+    if (!std::equal(code_.state.begin(), code_.state.end(), lent, fits)) {
+      std::for_each(code_.state.begin(), code_.state.end(), give);
+      return;
+    }
+    for (size_t id : code_.state) {
+      if (void* const own = lent++->data; own != tensor(id).data) copy_elements(own, tensor(id));
+    }
+  }
+
+  void store_results(const std::vector<size_t>& writes) {
+    for (size_t i = 0; i < writes.size(); ++i) set(writes[i], std::move(results_.at(i)));
+    results_.clear();
+  }
+
+  void set(size_t id, SharedValue value) { registers_[id] = std::move(value); }
+  const Tensor& tensor(size_t id) const { return registers_[id]->tensor; }
+
+  const Code& code_;
+  const Routine::Segments& segments_;
+  const DrawMask& draw_;
+  const bool op_by_op_;
+  Heap heap_;
+  std::vector<SharedValue> registers_ = std::vector<SharedValue>(code_.registers);
+  std::vector<SharedValue> results_;  // of the current instruction
+  std::vector<Tensor> operands_;      // of the current call
+  size_t next_ = 0;
+};
+
+}  // namespace
+
+void Routine::run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate,
+                  const DrawMask& draw, bool op_by_op) {
+  const Executable::CountedAsOneRun counted;
+  Machine(code_, segments_, draw, op_by_op).run(inputs, allocate);
+  ++runs_;
+}
+
+}  // namespace bridge
