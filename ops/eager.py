@@ -65,7 +65,7 @@ def _rows(
     return _Rows(width, positions)
 
 
-@translates("index_elementwise_get")
+@translates("index_elementwise_get", takes_halves=True)
 def index_elementwise_get(
     x: Value,
     index: list[Value],
@@ -82,7 +82,7 @@ def index_elementwise_get(
     return take(rows.of(x), rows.positions, 0).reshape(input_dims)
 
 
-@translates("index_elementwise_get_grad")
+@translates("index_elementwise_get_grad", takes_halves=True)
 def index_elementwise_get_grad(
     x: Value,
     index: list[Value],

@@ -25,7 +25,7 @@ def sgd(param: Value, learning_rate: Value, grad: Value) -> Value:
     return param - scalar(learning_rate, param.dtype) * grad
 
 
-@translates("momentum")
+@translates("momentum", mistyped=["param_out", "velocity_out"])  # declared float32, even if half
 def momentum(
     param: Value,
     grad: Value,
@@ -61,6 +61,7 @@ def adam(
     beta1: Value,
     beta2: Value,
     epsilon: Value,
+    skip_update: Value | None = None,
     *,
     use_global_beta_pow: bool,
     amsgrad: bool = False,
@@ -74,6 +75,7 @@ def adam(
         scalar(value, param.dtype)
         for value in (learning_rate, beta1, beta2, epsilon, beta1_pow, beta2_pow)
     )
+    before = param, moment1, moment2, moment2_max, beta1_pow, beta2_pow
     if with_decay:
         param = param - rate * number(coeff, param.dtype) * param
     moment1 = b1 * moment1 + (1 - b1) * grad
@@ -82,7 +84,7 @@ def adam(
         moment2_max = spread = ir.maximum(moment2_max, moment2)
     correction = ir.sqrt(1 - b2_pow)
     step = rate * correction / (1 - b1_pow) * (moment1 / (ir.sqrt(spread) + eps * correction))
-    return {
+    after = {
         "param_out": param - step,
         "moment1_out": moment1,
         "moment2_out": moment2,
@@ -90,6 +92,11 @@ def adam(
         "beta1_pow_out": beta1_pow * b1,
         "beta2_pow_out": beta2_pow * b2,
     }
+    if skip_update is None:
+        return after
+    skips = scalar(skip_update, DType.bool)
+    pairs = zip(after.items(), before, strict=True)
+    return {name: old and new and ir.where(skips, old, new) for (name, new), old in pairs}
 
 
 @translates("adam_dense_param_sparse_grad")

@@ -53,9 +53,14 @@ class Translator:
     """A translator turns one Paddle op into IR. Its function's signature is the op's schema."""
 
     def __init__(
-        self, function: Callable[..., Any], mistyped: Collection[str], private: Collection[str]
+        self,
+        function: Callable[..., Any],
+        mistyped: Collection[str],
+        private: Collection[str],
+        takes_halves: bool = False,
     ) -> None:
         self.function, self.mistyped, self.private = function, {*mistyped, *private}, private
+        self.takes_halves = takes_halves
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -140,7 +145,10 @@ TRANSLATORS: dict[str, Translator] = {}
 
 
 def translates(
-    *ops: str, mistyped: Collection[str] = (), private: Collection[str] = ()
+    *ops: str,
+    mistyped: Collection[str] = (),
+    private: Collection[str] = (),
+    takes_halves: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers the decorated function as the translator of `ops`.
 
@@ -148,12 +156,14 @@ def translates(
 
     `private` lists outputs whose contents differ from Paddle's. The op and the readers of such an
     output are offloaded together or not at all.
+
+    Operands of a half type reach the function as float32, unless it `takes_halves`.
     """
 
     def register(function: Function) -> Function:
         for op in ops:
             assert op not in TRANSLATORS, f"{op} has two translators"
-            TRANSLATORS[op] = Translator(function, mistyped, private)
+            TRANSLATORS[op] = Translator(function, mistyped, private, takes_halves)
         return function
 
     return register

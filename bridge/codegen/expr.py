@@ -70,6 +70,10 @@ def cast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype is dtype else Expr("cast", dtype, x)
 
 
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    return Expr("bitcast", dtype, x)
+
+
 def apply(op: str, first: Expr, *others: Expr | float) -> Expr:
     """Applies an elementwise op. Plain numbers take the type of the first operand."""
     args = (

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paddle_bridge.ir import DType
 from paddle_bridge.ir.evaluate import Array
 
 # The tolerance is relative to a tensor's largest element, or to FLOOR if all are smaller, because
 # a sum that cancels leaves only noise.
 TOLERANCE, FLOOR = 1e-3, 1e-2
+# A half type's is two steps of its rounding.
+_HALF_TOLERANCES = {DType.bfloat16.numpy: 2**-6, DType.float16.numpy: 2**-9}
 
 
 def mismatch(actual: Sequence[Array], expected: Sequence[Array | None]) -> str | None:
@@ -22,9 +25,12 @@ def difference(actual: Array, expected: Array | None) -> str | None:
         return None
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+    tolerance = _HALF_TOLERANCES.get(actual.dtype, TOLERANCE)
+    if actual.dtype in _HALF_TOLERANCES:
+        actual, expected = map(DType.float32.array, (actual, expected))
     if actual.dtype.kind == "f":
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=FLOOR)
-        wrong = ~np.isclose(actual, expected, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
+        wrong = ~np.isclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
     else:
         wrong = actual != expected
     if not wrong.any():

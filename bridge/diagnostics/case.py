@@ -42,6 +42,8 @@ class Case(NamedTuple):
 
     def is_unstable(self) -> bool:
         """Says whether rounding-sized errors in the inputs are enough to change the results."""
+        if any(value.dtype.is_half for value in self.graph.uses):  # each rounding amplifies them
+            return True
         rng = np.random.default_rng(0)
         jittered = [
             np.asarray(a * rng.normal(1, JITTER, a.shape), a.dtype) if a.dtype.kind == "f" else a

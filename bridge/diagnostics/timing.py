@@ -80,7 +80,7 @@ def _item_bytes(dtype: str) -> int:
 def _products(kernel: str, shapes: dict[str, list[int]], dims: dict[str, list[int]]) -> int | None:
     """Counts the multiplications of the textbook algorithm, or returns None for other kernels."""
     match kernel, shapes:
-        case "matmul", {"a": a, "out": out}:
+        case "matmul" | "half_matmul", {"a": a, "out": out}:
             return math.prod(out) * a[-1]
         case "conv" | "depthwise" | "strips", {"out": image, "weight": weight}:
             pass

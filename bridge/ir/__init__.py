@@ -4,7 +4,6 @@ Modules and names that translators use are gathered here, as in `ir.where(x > 0,
 """
 
 from . import (
-    bfloat16,
     ctc,
     dims,
     elementwise,
@@ -44,6 +43,7 @@ from .elementwise import (
     sqrt,
     tanh,
     where,
+    widened,
 )
 from .graph import Draw, Graph, InvalidGraph, Node, Type, Value, expect
 from .known import from_dims, known_elements

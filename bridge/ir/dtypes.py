@@ -6,10 +6,17 @@ import enum
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 
 class DType(enum.Enum):
+    """An element type. The two half types are only stored, moved and cast.
+
+    Arithmetic on them is float32's, between casts.
+    """
+
     bool = "bool"
     int8 = "int8"
     uint8 = "uint8"
@@ -17,15 +24,18 @@ class DType(enum.Enum):
     int32 = "int32"
     uint32 = "uint32"
     int64 = "int64"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
     float32 = "float32"
     float64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
         self.itemsize = self.numpy.itemsize
-        self.is_float = self.numpy.kind == "f"
+        self.is_float = "float" in name
+        self.is_half = self.is_float and self.itemsize == 2
         self.is_integer = self.numpy.kind in "iu"
-        self.is_signed = self.numpy.kind in "if"
+        self.is_signed = self.is_float or self.numpy.kind == "i"
 
     def __repr__(self) -> str:
         return self.name
@@ -42,8 +52,15 @@ class DType(enum.Enum):
             return math.inf
         return int(np.iinfo(self.numpy).max) if self.is_integer else True
 
+    def array(self, elements: ArrayLike) -> NDArray[Any]:
+        """Converts elements to this type. To or from a half type they go by way of float32."""
+        source = np.asarray(elements)
+        with np.errstate(all="ignore"):
+            if source.dtype != self.numpy and (self.is_half or source.dtype == ml_dtypes.bfloat16):
+                source = source.astype(np.float32, copy=False)
+            return source.astype(self.numpy, copy=False)
+
     def round(self, number: float) -> float:
         """Returns the Python number that an element holds after `number` is stored in it."""
-        with np.errstate(all="ignore"):
-            stored: float = np.asarray(number).astype(self.numpy).item()
+        stored: float = self.array(number).item()
         return stored

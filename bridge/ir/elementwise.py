@@ -37,18 +37,27 @@ class Elementwise(Primitive):
 
 
 class Arithmetic(Elementwise):
-    """An arithmetic op is elementwise, with operands of one type. Plain numbers take that type."""
+    """An arithmetic op is elementwise, with operands of one type. Plain numbers take that type.
+
+    No node has operands of a half type. Calling the op widens them, and rounds its result.
+    """
 
     def __init__(self, name: str, domain: Domain, result: DType | None = None) -> None:
         def rule(first: Type, *others: Type) -> Type:
-            if any(other != first for other in others) or not domain(first.dtype):
+            is_allowed = domain(first.dtype) and not first.dtype.is_half
+            if not is_allowed or any(other != first for other in others):
                 expect(False, f"cannot apply {name} to {', '.join(map(str, (first, *others)))}")
             return Type(result or first.dtype, first.shape)
 
         super().__init__(rule, name)
 
     def __call__(self, *operands: Operand) -> Value:  # type: ignore[override]
-        return self.node(*_conform(operands)).out
+        values = _conform(operands)
+        dtype = values[0].dtype
+        if not dtype.is_half or any(x.dtype is not dtype for x in values):
+            return self.node(*values).out
+        result = self.node(*map(widened, values)).out
+        return cast(result, dtype) if result.dtype.is_float else result
 
 
 def _conform(operands: tuple[Operand, ...], *also: Value) -> list[Value]:
@@ -107,8 +116,8 @@ def CAST(x: Type, *, dtype: DType) -> Type:
 
 @Elementwise
 def BITCAST(x: Type, *, dtype: DType) -> Type:
-    pair = {x.dtype, dtype}
-    expect(pair == {DType.float32, DType.uint32}, f"cannot read the bits of {x} as {dtype}")
+    pairs = {DType.float32, DType.uint32}, {DType.bfloat16, DType.uint16}
+    expect({x.dtype, dtype} in pairs, f"cannot read the bits of {x} as {dtype}")
     return Type(dtype, x.shape)
 
 
@@ -121,10 +130,19 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 def cast(x: Value, dtype: DType) -> Value:
     if x.dtype is dtype:
         return x
+    if dtype.is_half and x.node.op is CAST and x.dtype is DType.float32:
+        [source] = x.node.operands
+        if source.dtype is dtype:  # widening is exact
+            return source
     value = sources.uniform_value(x)
     if isinstance(value, int | float):
         return sources.full(x.shape, value, dtype)
     return CAST(x, dtype=dtype)
+
+
+def widened(x: Value) -> Value:
+    """Converts a half type to float32, and leaves any other type as it is."""
+    return cast(x, DType.float32) if x.dtype.is_half else x
 
 
 def rsqrt(x: Value) -> Value:

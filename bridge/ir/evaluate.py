@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from . import bfloat16, dims
+from . import dims
 from .dims import Dim, Shape, Symbol
 from .elementwise import Arithmetic
 from .fused_op import FusedOp
@@ -88,7 +88,7 @@ def _run(
             else:
                 named = {"out": apply(node, operands, sizes)}
             for name, value in node.outputs.items():
-                arrays[value] = np.asarray(named[name]).astype(value.dtype.numpy, copy=False)
+                arrays[value] = value.dtype.array(named[name])
         for value in node.operands:
             unread[value] -= 1
             if not unread[value]:
@@ -132,7 +132,7 @@ def _reindex(out: _Sized, x: Array, *, index: Shape, where: Shape, fill: float, 
     clipped = (np.clip(i, 0, n - 1) for i, n in zip(out.everywhere(index), x.shape, strict=True))
     result = x[tuple(clipped)]
     for condition in out.everywhere(where):
-        result = np.where(condition >= 0, result, np.array(fill, x.dtype))
+        result = np.where(condition >= 0, result, out.dtype.array(fill))
     return np.broadcast_to(result, out.shape)
 
 
@@ -169,11 +169,7 @@ def _argsort(out: _Sized, x: Array, *, descending: bool, **_: Any) -> Any:
 
 
 def _matmul(out: _Sized, a: Array, b: Array) -> Any:
-    return _widened(a) @ _widened(b)
-
-
-def _widened(x: Array) -> Array:
-    return (x.astype(np.uint32) << 16).view(np.float32) if x.dtype == bfloat16.BITS.numpy else x
+    return out.dtype.array(a) @ out.dtype.array(b)
 
 
 def _check(out: _Sized, failed: Array, culprit: Array, *, message: str) -> Array:

@@ -76,7 +76,7 @@ def _compute(value: Value, seen: dict[Value, Array | None], depth: int) -> Array
         return None
     if any(isinstance(element, Poly) for element in result.flat):
         return result if value.dtype.is_integer else None
-    return result.astype(value.dtype.numpy)
+    return value.dtype.array(result)
 
 
 def _own_axes(value: Value) -> frozenset[dims.Symbol]:

@@ -16,6 +16,7 @@ def REDUCE(x: Type, *, combine: str, axes: tuple[int, ...]) -> Type:
     """Reduces `axes` by `combine`, and keeps them at size 1."""
     expect(combine in ("add", "multiply", "maximum", "minimum"), f"cannot reduce by {combine}")
     expect(x.dtype is not DType.bool or combine.endswith("mum"), f"cannot {combine} booleans")
+    expect(not x.dtype.is_half, f"cannot reduce {x.dtype}, which has no arithmetic")
     return Type(x.dtype, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
 
 
@@ -47,6 +48,7 @@ def SCATTER_ROWS(
     result = Type(updates.dtype, (height, *updates.shape[1:]))
     fits = len(result.shape) == 2 and rows == Type(DType.int64, updates.shape[:1])
     expect(fits and base in (None, result), f"cannot scatter {updates} by {rows} into {base}")
+    expect(not (accumulate and result.dtype.is_half), f"cannot accumulate in {result.dtype}")
     return result
 
 
@@ -58,6 +60,7 @@ def ARGSORT(x: Type, *, count: Dim, descending: bool, method: str = "stable") ->
     then gives Paddle's order (csrc/cpu/sort.cc).
     """
     expect(method in ("stable", "sort", "top", "select"), f"cannot sort by {method}")
+    expect(not x.dtype.is_half, f"cannot sort {x.dtype}, which has no arithmetic")
     for margin in (count, x.shape[-1] - count):
         assume_nonnegative(margin, f"cannot take {count} of {x.shape[-1]} elements")
     return Type(DType.int64, views.replaced(x.shape, -1, count))
@@ -80,7 +83,7 @@ def reduce(x: Value, combine: str, axis: Axes = None, keepdims: bool = False) ->
     kept = [n for a, n in enumerate(x.shape) if a not in axes]
     if effective := tuple(a for a in axes if x.shape[a] != 1):
         empty = x.size == 0
-        x = REDUCE(x, combine=combine, axes=effective)
+        x = REDUCE(elementwise.widened(x), combine=combine, axes=effective).astype(x.dtype)
         x = sources.full_like(x, identity_of(combine, x.dtype)) if empty else x
     return x if keepdims else x.reshape(kept)
 
@@ -116,6 +119,9 @@ def gather(x: Value, index: Value, axis: int) -> Value:
 
 
 def scatter_rows(base: Value, rows: Value, updates: Value, *, accumulate: bool) -> Value:
+    if accumulate and base.dtype.is_half:
+        wide_base, wide_updates = map(elementwise.widened, (base, updates))
+        return scatter_rows(wide_base, rows, wide_updates, accumulate=True).astype(base.dtype)
     updates = views.with_shape(updates, (*rows.shape, *base.shape[1:]))
     start = None if repr(sources.uniform_value(base)) in ("0", "0.0") else base
     return SCATTER_ROWS(
@@ -141,7 +147,7 @@ def scatter_along(
 
 
 def argsort(x: Value, count: Dim, *, descending: bool, method: str = "stable") -> Value:
-    return ARGSORT(x, count=count, descending=descending, method=method)
+    return ARGSORT(elementwise.widened(x), count=count, descending=descending, method=method)
 
 
 def first_position(found: Value, axis: int) -> Value:

@@ -9,7 +9,8 @@ from typing import Any
 from . import builder, dims
 from .dims import Atom, Call, Poly, Symbol
 from .dtypes import DType
-from .graph import OPS, Graph, InvalidGraph, Value, expect
+from .elementwise import BITCAST
+from .graph import OPS, Graph, InvalidGraph, Op, Value, expect
 from .origins import Origin, originating_from
 from .verify import verify
 from .windows import WindowGeometry
@@ -20,6 +21,9 @@ MAX_BYTES, MAX_NODES, MAX_RANK, MAX_DEPTH, MAX_TERMS = 128 << 20, 100_000, 32, 6
 # These attributes have another name in the format than in the IR.
 _STORED_AS = {"geometry": "sliding"}
 _READ_AS = {stored: name for name, stored in _STORED_AS.items()}
+# In the format, these ops read an operand of uint16 as the bits of a bfloat16.
+_PRODUCTS = {"matmul", "linear", "linear_layer", "attention"}
+_PRODUCTS |= {"conv", "conv_layer", "conv_input_grad", "conv_weight_grad"}
 
 
 def dumps(graph: Graph) -> str:
@@ -116,7 +120,7 @@ def _build(document: dict[str, Any]) -> Graph:
             inputs = [reference and value(reference) for reference in entry["inputs"]]
             attrs = {_READ_AS.get(k, k): _decode(a) for k, a in entry["attrs"].items()}
             with originating_from(tuple(Origin(*origin) for origin in entry["origins"])):
-                outputs.append(OPS[entry["op"]].node(*inputs, **attrs).outputs)
+                outputs.append(_outputs_of(OPS[entry["op"]], inputs, attrs))
             for output in outputs[-1].values():
                 _check_type(output)
     return Graph(
@@ -127,6 +131,17 @@ def _build(document: dict[str, Any]) -> Graph:
         guards=tuple(map(_decode, document["guards"])),
         contents=dict(_decode(document["contents"])),
     )
+
+
+def _outputs_of(op: Op, inputs: list[Any], attrs: dict[str, Any]) -> dict[str, Value]:
+    if op.name not in _PRODUCTS or inputs[0].dtype is not DType.uint16:
+        return op.node(*inputs, **attrs).outputs
+    operands = (x and _reread(x, DType.uint16, DType.bfloat16) for x in inputs)
+    return {"out": _reread(op.node(*operands, **attrs).out, DType.bfloat16, DType.uint16)}
+
+
+def _reread(x: Value, old: DType, new: DType) -> Value:
+    return BITCAST(x, dtype=new) if x.dtype is old else x
 
 
 def _encode(item: object) -> Any:

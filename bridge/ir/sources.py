@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from . import dims
 from .dims import Dim, Poly, Shape
 from .dtypes import DType
@@ -50,7 +48,7 @@ def constant(values: Sequence[float], dtype: DType, shape: Iterable[Dim] | None 
     sizes = (len(values),) if shape is None else tuple(shape)
     if len(values) <= 1 and len(values) == dims.product(sizes):
         return full(sizes, values[0] if values else 0, dtype)
-    stored = np.asarray(values).astype(dtype.numpy).tolist()
+    stored = dtype.array(values).tolist()
     return CONSTANT(values=tuple(stored), dtype=dtype, shape=sizes)
 
 

@@ -13,7 +13,7 @@ from paddle_bridge.ops.registry import Translator
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Fallback, InputSpec
 
-# uint16 and uint32 are internal to the engine. To Paddle, "uint16" means bfloat16.
+# uint16 and uint32 are internal to the engine.
 PADDLE_TYPES = {dtype.name: dtype for dtype in DType if dtype not in (DType.uint16, DType.uint32)}
 
 

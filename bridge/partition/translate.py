@@ -14,6 +14,7 @@ from paddle_bridge.ir.origins import originating_from
 from paddle_bridge.ops import registry
 from paddle_bridge.runtime.source import InputSpec, Sizes
 
+from .halves import WidenedCall, as_declared
 from .records import Cluster, OpRecord, Role, Slot, Variable
 
 
@@ -45,13 +46,18 @@ class Translation:
             translator = record.translator or registry.lookup(record.name)
             operands = {name: self._read(slot) for name, slot in record.inputs.items()}
             with originating_from((record.origin,) * (record.role is Role.COMPUTE)):
-                results = translator(operands, record.attrs, list(record.outputs))
+                call = WidenedCall(translator, operands)
+                results = call.results(record.attrs, list(record.outputs))
+                stored = [
+                    (name, variable, value and call.stored(name, value, variable))
+                    for name, slot in record.outputs.items()
+                    for variable, value in _paired(slot, results.get(name))
+                ]
             produced = {
                 variable.storage: _checked(
                     name, variable, value, self._is_trusted(name, translator)
                 )
-                for name, slot in record.outputs.items()
-                for variable, value in _paired(slot, results.get(name))
+                for name, variable, value in stored
             }
         except Declined as error:
             raise Declined(error.reason, record.origin) from error
@@ -75,7 +81,7 @@ class Translation:
             else:
                 dtype, shape, _ = slot.spec
                 self.values[slot.storage] = ir.placeholder("", dtype, self.symbolic(shape))
-        return self.values[slot.storage]
+        return as_declared(self.values[slot.storage], slot)
 
 
 def _paired(slot: Slot, result: Any) -> list[tuple[Variable, Value | None]]:

@@ -20,7 +20,7 @@ from .decompose import decompose
 from .epilogues import EPILOGUES
 from .fuse_inference import LAYERS, MATCHED_OPS
 from .pooling import simplify_pooling
-from .precision import narrow_attention, narrow_products
+from .precision import narrow_attention, narrow_products, read_halves
 from .recomputation import recompute
 from .simplify import simplify
 
@@ -76,6 +76,10 @@ def _narrow_products(graph: Graph, options: Options) -> Graph:
     return narrow_products(graph, options.has_kernel)
 
 
+def _read_halves(graph: Graph, options: Options) -> Graph:
+    return read_halves(graph, options.has_kernel)
+
+
 PIPELINE = [
     # These see every fused op that the translators made.
     Pass("hand_written_loss", _alone(fuse_cross_entropy), corrects_paddle=True),
@@ -94,6 +98,7 @@ PIPELINE = [
     Pass("decompose", _decompose, is_optional=False),
     Pass("narrow_products", _narrow_products, is_optional=False, needs_bfloat16=True),
     Pass("constants", _alone(fold_constants), needs_weights=True, needs_bfloat16=True),
+    Pass("read_halves", _read_halves, is_optional=False),
     Pass("recomputation", lambda graph, options: recompute(graph, options.library)),
 ]
 OPTIONAL_PASSES = list(dict.fromkeys(each.name for each in PIPELINE if each.is_optional))

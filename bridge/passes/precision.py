@@ -1,13 +1,13 @@
-"""Rounds the operands of products and convolutions to bfloat16. Their results stay float32.
+"""Gives products and convolutions operands of a half type. Their results stay float32.
 
-The rounding is an ordinary elementwise step, so it joins the loop that makes the operand.
+Rounding an operand is an ordinary elementwise step, so it joins the loop that makes it.
 """
 
 import functools
 from collections import Counter
 from collections.abc import Callable
 
-from paddle_bridge.ir import DType, Graph, Node, Value, bfloat16, fused, views
+from paddle_bridge.ir import DType, Graph, Node, Value, elementwise, fused, sources, views, widened
 from paddle_bridge.ir.fused.inference import attention, conv_layer, linear_layer
 
 from .rewrite import Replacement, rewrite
@@ -23,7 +23,7 @@ def narrow_products(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
     def narrowed(value: Value) -> Value:
         """Rounds the value beneath any views, so that all readers of a tensor share one copy."""
         if value.node.op not in (views.RESHAPE, views.TRANSPOSE):
-            return bfloat16.narrowed(value)
+            return value.astype(DType.bfloat16)
         return value.node.op.node(narrowed(value.node.operands[0]), **value.node.attrs).out
 
     def visit(node: Node, _: Counter[Value]) -> Replacement | None:
@@ -46,11 +46,36 @@ def narrow_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
     def visit(node: Node, _: Counter[Value]) -> Replacement | None:
         if node.op is not attention or node.out.dtype is not DType.float32:
             return None
-        query, keys, values = map(bfloat16.narrowed, node.operands[:3])
+        query, keys, values = (x.astype(DType.bfloat16) for x in node.operands[:3])
         new = attention(query, keys, values, node.inputs[3], **node.attrs)
-        return {"out": bfloat16.widened(new)} if has_kernel(new.node) else None
+        return {"out": widened(new)} if has_kernel(new.node) else None
 
     return rewrite(graph, visit)
+
+
+def read_halves(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
+    """Has products read a half-typed input, such as a weight, instead of a float32 copy of it."""
+
+    def stored(value: Value) -> Value | None:
+        """Returns the same view of an input, without the cast that widens it."""
+        node = value.node
+        if node.op is sources.INPUT:
+            return value if value.dtype.is_half else None
+        if node.op is elementwise.CAST and value.dtype is DType.float32:
+            return stored(node.operands[0]) if node.operands[0].dtype.is_half else None
+        if isinstance(node.op, views.View) and not node.attrs.get("where"):
+            source = stored(node.operands[0])
+            return source and node.op(source, **node.attrs)
+        return None
+
+    def visit(node: Node, _: Counter[Value]) -> Replacement | None:
+        if node.op is not fused.matmul or node.operands[0].dtype is not DType.float32:
+            return None
+        right = stored(node.operands[1])
+        new = right and fused.half_matmul(node.operands[0], right)
+        return {"out": new} if new and has_kernel(new.node) else None
+
+    return rewrite(graph, visit) if any(x.dtype.is_half for x in graph.inputs) else graph
 
 
 def _is_depthwise(node: Node) -> bool:

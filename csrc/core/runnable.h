@@ -11,13 +11,24 @@
 
 namespace bridge {
 
-// Lists the element types. Library kernels read kUInt16 as bfloat16.
-enum class DType { kBool, kInt8, kUInt8, kUInt16, kInt32, kUInt32, kInt64, kFloat32, kFloat64 };
+enum class DType {
+  kBool,
+  kInt8,
+  kUInt8,
+  kUInt16,
+  kInt32,
+  kUInt32,
+  kInt64,
+  kFloat32,
+  kFloat64,
+  kBFloat16,
+  kFloat16
+};
 
 using Dims = std::vector<int64_t>;
 
 constexpr size_t size_of(DType dtype) {
-  constexpr size_t kSizes[] = {1, 1, 1, 2, 4, 4, 8, 4, 8};
+  constexpr size_t kSizes[] = {1, 1, 1, 2, 4, 4, 8, 4, 8, 2, 2};
   return kSizes[static_cast<int>(dtype)];
 }
 

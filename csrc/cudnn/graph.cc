@@ -59,7 +59,7 @@ Descriptor GraphKernel::tensor(const Layout& layout, Locate locate) {
   }
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE,
-           layout.dtype == DType::kUInt16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
+           layout.dtype == DType::kBFloat16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, layout.shape)
       .set(CUDNN_ATTR_TENSOR_STRIDES, layout.strides)
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, Dims{id})

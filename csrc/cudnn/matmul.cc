@@ -89,7 +89,7 @@ class Matmul : public GpuKernel {
               : (relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
     if (axes_[0].size > INT32_MAX) throw std::length_error("the batch is too long for cuBLASLt");
     for (int i = 0; i < kOperands; ++i) {
-      const auto type = operands_[i].dtype == DType::kUInt16 ? CUDA_R_16BF : kType;
+      const auto type = operands_[i].dtype == DType::kBFloat16 ? CUDA_R_16BF : kType;
       layouts_[i] = as_stored(operands_[i], type, axes_[0].size, axes_[0].strides[i]);
     }
     choose_algorithm();

@@ -2,9 +2,11 @@
 
 #include <dlfcn.h>
 
+#include "eager/conversions.h"
 #include "eager/dispatch.h"
 #include "eager/table.h"
 #include "paddle/phi/core/kernel_context.h"
+#include "paddle/tensors.h"
 
 namespace bridge::eager {
 namespace {
@@ -42,6 +44,20 @@ void accumulate(const Context& context, const DenseTensor& x, const DenseTensor&
   Recorder* const recorder = out == &x && x.dims() == y.dims() ? recorder_for(x) : nullptr;
   if (!recorder) return stock<accumulate<dtype>>(context, x, y, out);
   dispatch_directly(*recorder, kernel, {&x, &y}, out);
+}
+
+// Does the same for the half types, which autograd sums in a loop of its own.
+void accumulate_halves(const paddle::Tensor& term, paddle::Tensor* total) {
+  const auto is_plain = [&](const paddle::Tensor& x) {
+    return x.is_dense_tensor() && is_half(x.dtype()) && has_bytes(&dense(x)) &&
+           dense(x).meta().is_contiguous();
+  };
+  const bool fits = is_plain(term) && is_plain(*total) && term.dtype() == total->dtype() &&
+                    term.dims() == total->dims();
+  const Kernel* const kernel = fits ? kernel_for("add", term.dtype()) : nullptr;
+  Recorder* const recorder = kernel ? recorder_for(dense(*total)) : nullptr;
+  if (!recorder) return stock<accumulate_halves>(term, total);
+  dispatch_directly(*recorder, *kernel, {&dense(*total), &dense(term)}, &dense(*total));
 }
 
 // Only copies by `Tensor::copy_` are recorded. Kernels copy too, but may hold an address meanwhile.
@@ -88,6 +104,16 @@ void store_back(Context* context, DenseTensor* from, DenseTensor* to) {
   dispatch_directly(*recorder, assign_to_view, {from}, to);
 }
 
+// Replaces `Tensor::data`. Indexing by a tensor calls it only to subtract the address of `x` from
+// that of a view. Any base serves for that, and the real one would run the trace that makes `x`.
+void* address_of(paddle::Tensor* tensor) {
+  const bool is_for_distance = Indexing::depth && Recorder::current() && tensor->is_dense_tensor();
+  Memory* const memory = is_for_distance ? Memory::of(dense(*tensor)) : nullptr;
+  if (!memory) return stock<address_of>(tensor);
+  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(memory) +
+                                 dense(*tensor).meta().offset);
+}
+
 // Runs a custom op unrecorded, because it may keep a tensor's address while it calls Paddle's API.
 void run_custom_op(const void* op, bool is_forward, bool is_double_grad, void* context) {
   const Suspension suspension;
@@ -112,11 +138,13 @@ class Redirections {
     }
   }
 
-  // Redirects the contiguous copy of one type, whose mangled name is `code`.
+  // Redirects the contiguous copy of one type, whose mangled name is `code`. A class's name
+  // shifts the number by which the symbol refers back to `DenseTensor`.
   template <phi::DataType dtype>
   void add_copies(const std::string& code) {
     add<make_contiguous<dtype>>(kPhi, "_ZN3phi16ContiguousKernelI" + code +
-                                          "NS_10CPUContextEEEvRKT0_RKNS_11DenseTensorEPS5_");
+                                          "NS_10CPUContextEEEvRKT0_RKNS_11DenseTensorE" +
+                                          (is_half(dtype) ? "PS7_" : "PS5_"));
   }
 
   template <phi::DataType dtype>
@@ -145,12 +173,16 @@ std::string redirect_direct_calls(std::vector<Kernel*>& kernels) {
   all.add_copies<DataType::UINT8>("h");
   all.add_copies<DataType::INT8>("a");
   all.add_copies<DataType::BOOL>("b");
+  all.add_copies<DataType::BFLOAT16>("NS_5dtype8bfloat16E");
+  all.add_copies<DataType::FLOAT16>("NS_5dtype7float16E");
+  all.add<accumulate_halves>(kPaddle, "_ZN6paddle10imperative9TensorAddINS_6TensorEEEvRKT_PS3_");
   all.add_sums<DataType::FLOAT32>("f");
   all.add_sums<DataType::FLOAT64>("d");
   all.add<tensor_copy>(kPaddle, "_ZN6paddle6Tensor5copy_ERKS0_RKN3phi5PlaceEb");
   all.add<copy>(kPhi, "_ZN3phi4CopyINS_13DeviceContextEEEvRKT_RKNS_11DenseTensorENS_5PlaceEbPS5_");
   all.add<store_back>(
       kPhi, "_ZN6paddle12experimental11TransStrideEPN3phi13DeviceContextEPNS1_11DenseTensorES5_");
+  all.add<address_of>(kPaddle, "_ZN6paddle6Tensor4dataEv");
   all.add<run_custom_op>(
       kPaddle,
       "_ZN3egr18run_custom_op_implERKN6paddle10OpMetaInfoEbbRNS0_21CustomOpKernelContextE");

@@ -13,4 +13,13 @@ namespace bridge::eager {
 // symbol that could not be redirected, or an empty string.
 std::string redirect_direct_calls(std::vector<Kernel*>& kernels);
 
+// Marks, for its lifetime, that this thread is in Paddle's code for `x[index]`.
+class Indexing {
+ public:
+  Indexing() { ++depth; }
+  ~Indexing() { --depth; }
+
+  static inline thread_local int depth = 0;
+};
+
 }  // namespace bridge::eager

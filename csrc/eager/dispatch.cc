@@ -2,7 +2,6 @@
 
 #include "eager/statistics.h"
 #include "eager/weights.h"
-#include "paddle/phi/core/kernel_context.h"
 
 namespace bridge::eager {
 namespace {
@@ -17,6 +16,8 @@ bool is_supported(const DenseTensor& tensor) {
   switch (tensor.dtype()) {
     case DataType::FLOAT32:
     case DataType::FLOAT64:
+    case DataType::BFLOAT16:
+    case DataType::FLOAT16:
     case DataType::INT64:
     case DataType::INT32:
     case DataType::INT8:
@@ -168,6 +169,11 @@ void record_or_run(Recorder& recorder, const Kernel& kernel, Arguments& argument
   }
 }
 
+void call_unrecorded(const Kernel& kernel, const Frame& frame) {
+  if (!kernel.is_supplied) return frame.forward_to(kernel.stock, kernel.stack_words);
+  Arguments(kernel, frame).call(kernel, FrameReader(frame).pointer<phi::DeviceContext>());
+}
+
 }  // namespace
 
 void dispatch(const Kernel& kernel, const Frame& frame) {
@@ -175,13 +181,11 @@ void dispatch(const Kernel& kernel, const Frame& frame) {
   // The gradient of a recorded call may come after the recorder has been switched off.
   if ((recorder || kernel.complete_operands) && !kernel.is_classified) host::classify(kernel);
   const bool is_known = kernel.is_classified;
-  if (!is_known || (!recorder && !kernel.complete_operands)) {
-    return frame.forward_to(kernel.stock, kernel.stack_words);
-  }
+  if (!is_known || (!recorder && !kernel.complete_operands)) return call_unrecorded(kernel, frame);
   Arguments arguments(kernel, frame);
   const auto stock = [&] {
     if (kernel.complete_operands) kernel.complete_operands(arguments);
-    frame.forward_to(kernel.stock, kernel.stack_words);
+    call_unrecorded(kernel, frame);
   };
   if (!recorder) return stock();
   if (kernel.kind == Kernel::Kind::kView) {
@@ -200,12 +204,7 @@ void dispatch_directly(Recorder& recorder, const Kernel& kernel,
     arguments.inputs.push_back(const_cast<DenseTensor*>(operand));
   arguments.outputs = {result};
   arguments.slots.assign(operands.size() + 1, 1);
-  record_or_run(recorder, kernel, arguments, [&] {
-    phi::KernelContext context(cpu_context());
-    for (const DenseTensor* operand : operands) context.EmplaceBackInput(operand);
-    context.EmplaceBackOutput(result);
-    kernel.boxed(&context);
-  });
+  record_or_run(recorder, kernel, arguments, [&] { arguments.call(kernel, cpu_context()); });
 }
 
 }  // namespace bridge::eager

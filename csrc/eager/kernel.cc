@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "paddle/phi/core/kernel_context.h"
 #include "paddle/phi/core/selected_rows.h"
 
 namespace bridge::eager {
@@ -123,11 +124,11 @@ Arguments::Arguments(const Kernel& kernel, const Frame& frame) {
   FrameReader reader(frame);
   reader.integer();  // the device's context
   for (const Slot slot : kernel.inputs) read_slot(slot, reader, inputs, *this);
-  const bool is_recordable = kernel.kind == Kernel::Kind::kRecordable;
-  if (is_recordable) attributes.reserve(kernel.attributes.size());
+  const bool needs_attributes = kernel.kind == Kernel::Kind::kRecordable || kernel.is_supplied;
+  if (needs_attributes) attributes.reserve(kernel.attributes.size());
   for (const AttributeType type : kernel.attributes) {
     const uint64_t word = is_floating(type) ? reader.real() : reader.integer();
-    if (!is_recordable) continue;
+    if (!needs_attributes) continue;
     attributes.push_back(read_attribute(type, word));
     is_understood &= !paddle::get_if<phi::Place>(&attributes.back());
   }
@@ -144,6 +145,34 @@ double Arguments::number(const Kernel& kernel, std::string_view name) const {
   };
   const size_t position = std::find(names.begin(), names.end(), name) - names.begin();
   return paddle::visit(as_number, attributes.at(position));
+}
+
+void Arguments::call(const Kernel& kernel, phi::DeviceContext* device) const {
+  if (!is_understood) {
+    PADDLE_THROW(
+        common::errors::Unimplemented("%s takes only dense tensors of this type", kernel.name));
+  }
+  phi::KernelContext context(device);
+  const auto* count = slots.begin();
+  auto* next = inputs.begin();
+  for (const Slot slot : kernel.inputs) {
+    const bool is_absent = slot == Slot::kOptionalList && *count == 0;
+    is_absent ? context.EmplaceBackInput(nullptr)
+              : context.EmplaceBackInputs({next, next + *count});
+    next += *count++;
+  }
+  for (const phi::Attribute& attribute : attributes) context.EmplaceBackAttr(attribute);
+  for (next = outputs.begin(); count != slots.end(); next += *count++) {
+    context.EmplaceBackOutputs({next, next + *count});
+  }
+  kernel.boxed(&context);
+}
+
+bool Kernel::has_readable_attributes() const {
+  return std::none_of(attributes.begin(), attributes.end(), [](AttributeType type) {
+    using T = AttributeType;
+    return type == T::BOOLS || type == T::STRINGS || type == T::DATA_LAYOUT || type == T::UNDEFINED;
+  });
 }
 
 bool read_signature(const phi::Kernel& stock, Kernel& kernel) {

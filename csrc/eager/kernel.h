@@ -55,7 +55,8 @@ struct Kernel {
   };
 
   std::string name;
-  bool is_strided = false;  // it takes strided operands as they are
+  bool is_strided = false;   // it takes strided operands as they are
+  bool is_supplied = false;  // it is the bridge's, and is always called through `boxed`
   std::vector<Slot> inputs, outputs;
   std::vector<phi::AttributeType> attributes;
   void* stock = nullptr;  // the function that eager mode calls
@@ -84,6 +85,7 @@ struct Kernel {
 
   mutable std::array<std::atomic<int64_t>, static_cast<size_t>(Reason::kCount)> left_to_paddle{};
 
+  bool has_readable_attributes() const;
   void count(Reason reason) const { ++left_to_paddle[static_cast<size_t>(reason)]; }
 };
 
@@ -100,6 +102,9 @@ struct Arguments {
 
   // Returns the attribute of this name, which must be a number or a flag.
   double number(const Kernel& kernel, std::string_view name) const;
+
+  // Calls the kernel's boxed form. No argument may be sparse.
+  void call(const Kernel& kernel, phi::DeviceContext* device) const;
 };
 
 inline bool is_list(Kernel::Slot slot) {

@@ -6,11 +6,14 @@
 #include <unordered_set>
 
 #include "eager/descriptions.h"
+#include "eager/direct_calls.h"
+#include "eager/half_kernels.h"
 #include "eager/python_host.h"
 #include "eager/python_weights.h"
 #include "eager/recorder.h"
 #include "eager/schema.h"
 #include "eager/statistics.h"
+#include "eager/supplied.h"
 #include "eager/table.h"
 #include "paddle/tensors.h"
 #include "paddle/utils/pybind.h"
@@ -167,10 +170,16 @@ void bind_recorder(py::module_ module) {
   module.def("configure", configure, no_gil, py::arg("is_on"), py::arg("id") = 0,
              py::arg("is_checking") = false, py::arg("is_strict") = false,
              py::arg("background_threads") = 0, py::arg("appends_in_place") = false);
+  module.def("supply_half_kernels", supply_half_kernels);
+  module.def("offer_supplied_kernels", offer_supplied_kernels);
   module.def("ignore_costs", [](bool is_on) { settings.ignores_costs = is_on; });
   module.def("adopt", [](const std::vector<paddle::Tensor>& tensors) { adopt_all(tensors); });
   module.def("flush", flush);
   module.def("read", read);
+  module.def("index", [](py::handle method, py::handle tensor, py::handle index) {
+    const Indexing indexing;
+    return method(tensor, index);
+  });
   module.def("lend", [](py::handle from, py::handle to) { as_dense(to) = lend(as_dense(from)); });
   module.def("expose", [](py::handle tensor) { expose(as_dense(tensor)); });
   module.def("suspend", [](int change) { Suspension::depth += change; });

@@ -52,23 +52,35 @@ bool has_barrier() {
          cpu_context()->Alloc(&tensor, phi::DataType::FLOAT32) == &probe->element;
 }
 
+// Returns the recorder's description of one of the table's kernels, or null if it can have none.
+std::unique_ptr<Kernel> described(const std::string& name, const phi::Kernel& entry) {
+  auto kernel = std::make_unique<Kernel>();
+  if (!read_signature(entry, *kernel)) return nullptr;
+  kernel->name = name;
+  kernel->boxed = [entry](phi::KernelContext* context) { entry(context); };
+  attach_index_check(*kernel);
+  attach_special_handling(*kernel);
+  return kernel;
+}
+
+bool has_stub(phi::Kernel& entry) {
+  return stub(0) <= eager_entry_of(entry) && eager_entry_of(entry) < stub(kStubCount);
+}
+
 }  // namespace
 
 std::string install() {
   if (!has_barrier()) return "a tensor's memory can be reached without `Allocation::ptr`";
-  std::vector<phi::Kernel*> entries;
+  std::vector<std::pair<phi::Kernel*, void*>> entries;
   for (auto& [name, variants] : phi::KernelFactory::Instance().kernels()) {
     for (auto& [key, stock] : variants) {
       const bool is_strided = key.layout() == phi::DataLayout::STRIDED;
-      auto kernel = std::make_unique<Kernel>();
-      if (key.backend() != phi::Backend::CPU || !read_signature(stock, *kernel)) continue;
-      kernel->name = name;
+      if (key.backend() != phi::Backend::CPU || has_stub(stock)) continue;
+      auto kernel = described(name, stock);
+      if (!kernel) continue;
       kernel->is_strided = is_strided;
-      kernel->boxed = [stock = stock](phi::KernelContext* context) { stock(context); };
-      attach_index_check(*kernel);
-      attach_special_handling(*kernel);
       if (!is_strided) by_name[{name, key.dtype()}] = kernel.get();
-      entries.push_back(&stock);
+      entries.emplace_back(&stock, stub(kernels.size()));
       kernels.push_back(kernel.release());
     }
   }
@@ -77,8 +89,18 @@ std::string install() {
   if (std::string missing = redirect_direct_calls(kernels); !missing.empty()) {
     return "Paddle does not call " + missing + " through its PLT";
   }
-  for (size_t i = 0; i < entries.size(); ++i) eager_entry_of(*entries[i]) = stub(i);
+  for (const auto& [entry, address] : entries) eager_entry_of(*entry) = address;
   return "";
+}
+
+bool give_stub(const std::string& name, phi::DataType dtype, phi::Kernel& supplied) {
+  auto kernel = described(name, supplied);
+  if (!kernel || !kernel->has_readable_attributes() || kernels.size() >= kStubCount) return false;
+  kernel->is_supplied = true;
+  eager_entry_of(supplied) = stub(kernels.size());
+  by_name[{name, dtype}] = kernel.get();
+  kernels.push_back(kernel.release());
+  return true;
 }
 
 const Kernel* kernel_for(const std::string& name, phi::DataType dtype) {

@@ -56,7 +56,7 @@ const dnnl::engine& engine() {
 
 Desc describe(const Layout& layout) {
   using Type = dnnl::memory::data_type;
-  if (layout.dtype == DType::kUInt16) return {layout.shape, Type::bf16, layout.strides};
+  if (layout.dtype == DType::kBFloat16) return {layout.shape, Type::bf16, layout.strides};
   if (layout.dtype == DType::kFloat32) return {layout.shape, Type::f32, layout.strides};
   throw std::logic_error("oneDNN operands must be float32 or bfloat16");
 }

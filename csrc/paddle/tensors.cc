@@ -11,11 +11,11 @@ namespace bridge {
 namespace {
 
 constexpr std::pair<paddle::DataType, DType> kDTypes[] = {
-    {paddle::DataType::FLOAT32, DType::kFloat32}, {paddle::DataType::INT64, DType::kInt64},
-    {paddle::DataType::INT32, DType::kInt32},     {paddle::DataType::BOOL, DType::kBool},
-    {paddle::DataType::FLOAT64, DType::kFloat64}, {paddle::DataType::UINT8, DType::kUInt8},
-    {paddle::DataType::INT8, DType::kInt8},       {paddle::DataType::UINT32, DType::kUInt32},
-    {paddle::DataType::BFLOAT16, DType::kUInt16}};
+    {paddle::DataType::FLOAT32, DType::kFloat32},   {paddle::DataType::INT64, DType::kInt64},
+    {paddle::DataType::INT32, DType::kInt32},       {paddle::DataType::BOOL, DType::kBool},
+    {paddle::DataType::FLOAT64, DType::kFloat64},   {paddle::DataType::UINT8, DType::kUInt8},
+    {paddle::DataType::INT8, DType::kInt8},         {paddle::DataType::UINT32, DType::kUInt32},
+    {paddle::DataType::BFLOAT16, DType::kBFloat16}, {paddle::DataType::FLOAT16, DType::kFloat16}};
 
 paddle::DataType to_paddle(DType dtype) {
   for (const auto& [theirs, ours] : kDTypes) {

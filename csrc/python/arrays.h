@@ -7,8 +7,10 @@
 
 namespace bridge {
 
-inline constexpr const char* kDTypeNames[] = {"bool",   "int8",  "uint8",   "uint16", "int32",
-                                              "uint32", "int64", "float32", "float64"};
+// NumPy knows bfloat16 by name once the IR has imported ml_dtypes.
+inline constexpr const char* kDTypeNames[] = {"bool",    "int8",     "uint8",  "uint16",
+                                              "int32",   "uint32",   "int64",  "float32",
+                                              "float64", "bfloat16", "float16"};
 
 inline pybind11::dtype numpy_dtype(DType dtype) {
   return pybind11::dtype(kDTypeNames[static_cast<int>(dtype)]);

@@ -4,6 +4,7 @@ import pytest
 from paddle_bridge import ir
 from paddle_bridge.codegen.llvm.jit import BASELINES, Target
 from support.graphs import check_compiled, compile_graph, trace, type_of
+from support.halves import HALVES, check_casts
 from support.random_graphs import SEEDS, random_graph, small_graph
 
 
@@ -33,6 +34,11 @@ def test_small_sizes_of_every_type_at_every_vector_width(dtype, target):
     for seed in SEEDS[: len(SEEDS) // 4]:
         graph, arrays = small_graph(seed, dtype)
         check_compiled(compile_graph(graph, target=target), graph, arrays)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_half_types_are_cast_exactly_at_every_vector_width(dtype, target):
+    check_casts(lambda graph: compile_graph(graph, target=target), dtype)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "float64"])

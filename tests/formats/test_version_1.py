@@ -11,11 +11,12 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
+from paddle_bridge import ir
 from paddle_bridge.diagnostics import page, summary, terminal
 from paddle_bridge.diagnostics.case import Case
 from paddle_bridge.ir import serial
 from paddle_bridge.ir.evaluate import evaluate
-from support.graphs import assert_close, compile_graph
+from support.graphs import assert_close, compile_graph, trace
 
 HERE = Path(__file__).parent
 CASE = HERE / "case_version_1.json"
@@ -97,3 +98,10 @@ def test_todays_report_has_every_key_of_the_stored_one(tmp_path):
     for new, old in zip(today["programs"], REPORT["programs"], strict=True):
         assert new["entry_point"] == old["entry_point"] and new["segments"][0]["runs"]
         assert not keys_of(old) - keys_of(new)
+
+
+def test_a_product_reads_uint16_as_bfloat16():
+    graph = trace(lambda x: ir.fused.matmul(x, x), (ir.DType.bfloat16, (2, 2)))
+    loaded = serial.loads(serial.dumps(graph).replace("bfloat16", "uint16"))
+    x = np.float32([[1.5, -2], [0.25, 3]])
+    assert_close(*evaluate(loaded, [ir.DType.bfloat16.array(x).view("uint16")]), x @ x)

@@ -76,8 +76,10 @@ def test_strict_mode_names_the_op():
 
 
 def test_an_unsupported_type_is_a_reason():
-    activity = follows_stock(Program(lambda x: (x * 2).astype("float16").astype("float32") + x, X))
-    assert ("cast", "an operand is a float16 tensor") in activity.fallbacks
+    activity = follows_stock(
+        Program(lambda x: (x * 2).astype("complex64").astype("float32") + x, X)
+    )
+    assert ("cast", "an operand is a complex64 tensor") in activity.fallbacks
 
 
 def test_tiny_clusters_between_fallbacks_are_not_offloaded():

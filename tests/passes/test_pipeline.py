@@ -14,7 +14,7 @@ from paddle_bridge.passes.pipeline import OPTIONAL_PASSES, PIPELINE, optimize
 from support.graphs import check_compiled, constant, kernels_of, trace, type_of
 
 EVERY_PASS = [each.name for each in PIPELINE]
-REQUIRED = ["decompose", "narrow_attention", "narrow_products"]
+REQUIRED = ["decompose", "narrow_attention", "narrow_products", "read_halves"]
 MATRIX = DType.float32, (16, 16)
 TRAINED = trace(fused.matmul, MATRIX, MATRIX)
 SERVED = trace(lambda x: fused.matmul(x, constant(np.eye(16, dtype="float32"))), MATRIX)

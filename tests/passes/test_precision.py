@@ -8,9 +8,8 @@ from paddle import inference, nn
 from paddle_bridge import BridgeWarning, native
 from paddle_bridge.backends.cpu.backend import CpuBackend
 from paddle_bridge.flags import Settings
-from paddle_bridge.ir import bfloat16
 from support import dygraph, recordings, serving
-from support.graphs import check_graph, check_in_bfloat16, trace, type_of
+from support.graphs import check_in_bfloat16
 from support.models import batch, classifier, small_convnet
 from support.programs import bridged
 
@@ -23,15 +22,6 @@ needs_instructions = pytest.mark.skipif(
 def assert_near_but_not_equal(actual, expected):
     error = np.abs(np.subtract(actual, expected)).max() / np.abs(expected).max()
     assert 1e-5 < error < 2e-2
-
-
-def test_rounding_is_to_the_nearest_and_keeps_nan():
-    step = 2.0**-7
-    x = np.float32([1 + step / 2, 1 + 3 * step / 2, -1 - 0.6 * step, 3.4e38, -np.inf, 0])
-    x.view("uint32")[-1] = 0xFFFFFFFF  # a NaN that rounding up would turn into zero
-    graph = trace(lambda x: bfloat16.widened(bfloat16.narrowed(x)), type_of(x))
-    [rounded] = check_graph(graph, [x]).run([x])
-    np.testing.assert_array_equal(rounded, [1, 1 + 2 * step, -1 - step, np.inf, -np.inf, np.nan])
 
 
 @needs_instructions
@@ -102,15 +92,17 @@ def test_checking_stays_in_fp32():
         session.run()
 
 
-def test_a_script_with_amp_gives_paddles_results():
-    """On a CPU, Paddle turns `auto_cast` and the scaler off. So the engine gets the whole step."""
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_script_with_amp_gives_paddles_results(level):
+    """In dygraph on a CPU, Paddle turns `decorate`, `auto_cast` and the scaler off."""
 
     def scenario():
         model, x = dygraph.mlp(), dygraph.tensor(64, 256)
         optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
+        model, optimizer = paddle.amp.decorate(model, optimizer, level, "bfloat16")
         scaler = paddle.amp.GradScaler()
         for _ in range(5):
-            with paddle.amp.auto_cast(dtype="bfloat16"):
+            with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
                 loss = nn.functional.cross_entropy(logits := model(x), dygraph.labels(64))
             assert logits.dtype == paddle.float32 and not scaler.is_enable()
             scaler.scale(loss).backward()
@@ -133,15 +125,13 @@ def test_a_script_with_amp_gives_paddles_results():
     }
 
 
-def test_ops_on_bfloat16_tensors_stay_with_paddle():
+def test_ops_on_bfloat16_tensors_are_offloaded():
     """The casts are those that `auto_cast` would add on a GPU."""
 
     def scenario():
-        narrow = dygraph.tensor(64, 256).exp().astype("bfloat16")
+        narrow = dygraph.tensor(64, 256).abs().astype("bfloat16")
         return (narrow * narrow).astype("float32").tanh()
 
     activity = dygraph.assert_same_when_compiled(scenario)
-    assert set(activity.ran) == {"exp", "tanh"}
-    refusals = dygraph.refusals(activity)
-    assert refusals.keys() == {"cast", "multiply"}
-    assert refusals["multiply"] == "an operand's type or layout is not supported"
+    assert set(activity.ran) == {"abs", "cast", "multiply", "tanh"}
+    assert not dygraph.refusals(activity)

@@ -16,6 +16,7 @@ from paddle_bridge.runtime.threads import thread_count
 
 TOLERANCE = 2e-5
 BFLOAT16_STEP = 2**-7
+HALF_STEPS = {"bfloat16": BFLOAT16_STEP, "float16": 2**-10}
 STRIP_KERNELS = "strips", "strips_input_grad", "strips_weight_grad"
 
 
@@ -23,6 +24,8 @@ def assert_close(actual, expected, tolerance=TOLERANCE, what=""):
     """Integers are exact. Floats may err by `tolerance` of their own size plus the largest's."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    if step := HALF_STEPS.get(actual.dtype.name):  # a sum may round to the other side
+        return assert_close(actual.astype("f"), expected.astype("f"), max(tolerance, step), what)
     if actual.dtype.kind != "f":
         return np.testing.assert_array_equal(actual, expected, err_msg=what)
     tolerance *= 1e-6 if actual.dtype == np.float64 else 1
@@ -97,7 +100,7 @@ def check_in_bfloat16(backend, rows):
     count = 0
     for row in rows:
         rounding = optimize(row.graph, backend.options)
-        if any(value.dtype is ir.bfloat16.BITS for value in rounding.uses):
+        if any(value.dtype is ir.DType.bfloat16 for value in rounding.uses):
             compiled = backend.compile(row.graph)
             rounds_result = "cudnn.attention" in kernels_of(compiled)
             tolerance = BFLOAT16_STEP if rounds_result else row.tolerance

@@ -103,23 +103,26 @@ def _gather(rng, x, pool):
 
 
 def _softmax(rng, x, pool):
-    return fused.softmax(x, axis=rng.randrange(x.rank)) if x.dtype.is_float else x
+    if not x.dtype.is_float:
+        return x
+    return fused.softmax(ir.widened(x), axis=rng.randrange(x.rank)).astype(x.dtype)
 
 
 def _cumsum(rng, x, pool):
     if x.dtype is DType.bool:
         return x
     axis, (exclusive, reverse) = rng.randrange(x.rank), rng.choices([False, True], k=2)
-    sums = fused.cumsum(x, axis=axis, exclusive=exclusive, reverse=reverse)
-    return sums / x.shape[axis] if x.dtype.is_float else sums
+    sums = fused.cumsum(ir.widened(x), axis=axis, exclusive=exclusive, reverse=reverse)
+    return (sums / x.shape[axis]).astype(x.dtype) if x.dtype.is_float else sums
 
 
 def _matmul(rng, x, pool):
-    if x.rank < 2 or x.dtype in (DType.bool, ir.bfloat16.BITS):
+    if x.rank < 2 or x.dtype in (DType.bool, DType.uint16):
         return x
     if x.dtype.is_integer:
         return fused.matmul(ir.move_axis(x, -1, -2), x)
-    return fused.matmul(ir.move_axis(x, -1, -2), ir.tanh(x)) / x.shape[-2]
+    product = fused.matmul(ir.widened(ir.move_axis(x, -1, -2)), ir.widened(ir.tanh(x)))
+    return (product / x.shape[-2]).astype(x.dtype)
 
 
 def _window(rng, x, pool):
@@ -183,6 +186,8 @@ def small_graph(seed, dtype):
     numbers = np.random.default_rng(seed)
 
     def array(value):
+        if dtype.is_half:
+            return dtype.array(numbers.standard_normal(value.shape))
         if dtype.is_float:
             return numbers.standard_normal(value.shape, dtype.numpy)
         return numbers.integers(dtype.lowest, dtype.highest, value.shape, dtype.numpy, True)

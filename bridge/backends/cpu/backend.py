@@ -16,6 +16,7 @@ from .attention import ATTENTION
 from .blas import BLAS
 from .ctc import CTC
 from .depthwise import DEPTHWISE
+from .half_matmul import HALF_MATMUL
 from .onednn import ONEDNN
 from .packed_conv import PACKED
 from .scan import SCAN
@@ -23,7 +24,9 @@ from .strips import STRIPS
 from .winograd import WINOGRAD
 
 # The order is the priority: the first library that has a kernel for a node runs it.
-LIBRARY = Library(DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, BLAS, SCAN, CTC, APPEND)
+LIBRARY = Library(
+    DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, HALF_MATMUL, BLAS, SCAN, CTC, APPEND
+)
 
 
 class CpuBackend(Backend):

@@ -2,7 +2,7 @@
 
 from paddle_bridge import native
 from paddle_bridge.codegen.memory import Strided
-from paddle_bridge.ir import Node, bfloat16
+from paddle_bridge.ir import DType, Node
 from paddle_bridge.ir.fused.inference import attention
 from paddle_bridge.lowering.library import Operand, Request, heads_side_by_side, row_major
 
@@ -25,7 +25,7 @@ def fused_attention(node: Node, layout: Format) -> Request | None:
     """Takes only fixed sizes, as cuDNN compiles for each new one, at 0.4 s a layer."""
     query, keys, values, mask = node.inputs
     assert query and keys and values
-    if query.dtype is not bfloat16.BITS or not all(isinstance(x.size, int) for x in node.operands):
+    if query.dtype is not DType.bfloat16 or not all(isinstance(x.size, int) for x in node.operands):
         return None
     if query.shape[-1] not in _FEATURES or values.shape[-1] not in _FEATURES:
         return None

@@ -1,6 +1,6 @@
 """Requests cuDNN's kernels for convolution and its gradients."""
 
-from paddle_bridge.ir import Node, bfloat16, fused
+from paddle_bridge.ir import DType, Node, fused
 from paddle_bridge.ir.fused_op import FusedOp
 from paddle_bridge.lowering.library import Request
 
@@ -29,7 +29,7 @@ def convolution(node: Node, layout: Format) -> Request | None:
         or inputs.keys() - _KNOWN_INPUTS
     ):
         return None
-    if node.operands[0].dtype is bfloat16.BITS and not _has_engine_in_bfloat16(node):
+    if node.operands[0].dtype is DType.bfloat16 and not _has_engine_in_bfloat16(node):
         return None
     return Request(
         f"cudnn.{node.op.name}",

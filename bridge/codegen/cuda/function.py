@@ -8,7 +8,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from paddle_bridge.codegen import expr
+from paddle_bridge.codegen import expr, halves
 from paddle_bridge.codegen.assignment import extent
 from paddle_bridge.codegen.expr import Expr
 from paddle_bridge.codegen.memory import Buffer
@@ -76,6 +76,8 @@ class Function:
     def value(self, value: Expr) -> str:
         if value.op == "constant":
             return scalars.literal(value.payload, value.dtype)
+        if value.op == "cast" and (value.dtype.is_half or value.args[0].dtype.is_half):
+            return self.value(halves.converted(value.args[0], value.dtype))
         if value not in self._names:
             self._names[value] = self.declare(f"const {value.dtype}", self._compute(value))
         return self._names[value]

@@ -7,6 +7,8 @@ using int32 = int;
 using uint32 = unsigned;
 using int64 = long long;
 using uint64 = unsigned long long;
+using bfloat16 = uint16;  // the half types are bit patterns, which kernels convert by arithmetic
+using float16 = uint16;
 using float32 = float;
 using float64 = double;
 

@@ -3,6 +3,7 @@
 import math
 import struct
 
+from paddle_bridge.codegen import halves
 from paddle_bridge.ir import DType
 
 _OPERATORS = {
@@ -25,6 +26,8 @@ _LIBM_NAMES = {"absolute": "fabs", "round_even": "rint", "power": "pow"}
 
 
 def literal(value: float, dtype: DType) -> str:
+    if dtype.is_half:
+        return f"{dtype}({halves.bits_of(value, dtype)})"
     if not dtype.is_float:  # the lowest integer has no literal of its own
         return f"{dtype}({int(value)})" if value > -(2**63) else f"int64({int(value) + 1} - 1)"
     if math.isfinite(value):
@@ -51,6 +54,8 @@ def apply(op: str, dtype: DType, x: str, *others: str) -> str:
             return f"{op}<{dtype}>({arguments})"
         case "select":
             return f"{x} ? {others[0]} : {others[1]}"
+        case "bitcast" if dtype.itemsize == 2:
+            return x
         case "bitcast":
             return f"__float_as_uint({x})" if dtype.is_float else f"__uint_as_float({x})"
         case "invert":

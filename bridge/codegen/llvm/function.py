@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paddle_bridge.codegen import expr
+from paddle_bridge.codegen import expr, halves
 from paddle_bridge.codegen.expr import Expr
 from paddle_bridge.codegen.kernel import Store
 from paddle_bridge.codegen.memory import Buffer
@@ -200,6 +200,8 @@ class Function:
                 return Placed(Typed(kind, f"<{numbers}>"), self._depth(self._lanes.axis))
             case "load":
                 return self._load(value)
+            case "cast" if not self._code.converts(value.args[0].dtype, value.dtype):
+                return self.value(halves.converted(value.args[0], value.dtype))
             case name if name in FLOAT32_FUNCTIONS and value.dtype is DType.float32:
                 return self.value(FLOAT32_FUNCTIONS[name](*value.args))
         assert value.args, f"{value.op} {value.payload} is used outside its loop"

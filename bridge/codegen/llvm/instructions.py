@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paddle_bridge.codegen import halves
 from paddle_bridge.ir import DType
 
 _SCALARS = {DType.bool: "i1", DType.float32: "float", DType.float64: "double"}
@@ -39,7 +40,10 @@ _VECTOR_FUNCTIONS, _INSTRUCTION_SETS = {"sin", "cos", "exp", "log"}, {16: "b", 3
 
 
 class Kind(NamedTuple):
-    """A kind is an LLVM type: a vector of `lanes` elements, or a scalar if that is 0."""
+    """A kind is an LLVM type: a vector of `lanes` elements, or a scalar if that is 0.
+
+    A half type is an integer to LLVM, which then never calls a library to convert it.
+    """
 
     dtype: DType
     lanes: int = 0
@@ -54,7 +58,7 @@ class Kind(NamedTuple):
     @property
     def suffix(self) -> str:
         """Returns the type as the names of intrinsics spell it."""
-        element = f"f{8 * self.dtype.itemsize}" if self.dtype.is_float else self.scalar
+        element = {"float": "f32", "double": "f64"}.get(self.scalar, self.scalar)
         return f"v{self.lanes}{element}" if self.lanes else element
 
 
@@ -67,7 +71,9 @@ class Typed(NamedTuple):
 
 
 def literal(value: float, kind: Kind) -> Typed:
-    if kind.dtype.is_float:
+    if kind.dtype.is_half:
+        text = str(halves.bits_of(value, kind.dtype))
+    elif kind.dtype.is_float:
         text = "0x" + struct.pack(">d", value).hex()
     else:
         text = str(bool(value)).lower() if kind.dtype is DType.bool else str(int(value))
@@ -202,12 +208,32 @@ class Instructions:
             x = self.emit(x.kind, f"insertelement {x}, {result}, i32 {lane}")
         return x
 
+    def converts(self, old: DType, new: DType) -> bool:
+        """Says whether `convert` can do this cast. Targets with AVX2 have F16C too."""
+        if {old, new} == {DType.float16, DType.float32}:
+            return self.register_bytes >= 32
+        return not (old.is_half or new.is_half)
+
+    def _convert_with_f16c(self, x: Typed, kind: Kind) -> Typed:
+        half = f"<{kind.lanes} x half>" if kind.lanes else "half"
+        if kind.dtype.is_half:
+            rounded = self.emit(kind, f"fptrunc {self._fenced(x)} to {half}")
+            return self.emit(kind, f"bitcast {half} {rounded.name} to {kind}")
+        same = self.emit(x.kind, f"bitcast {x} to {half}")
+        return self._fenced(self.emit(kind, f"fpext {half} {same.name} to {kind}"))
+
+    def _fenced(self, x: Typed) -> Typed:
+        """Keeps LLVM from moving arithmetic into `half`, for which x86 has no instructions."""
+        return self.emit(x.kind, self.call(x.kind, f"llvm.arithmetic.fence.{x.kind.suffix}", x))
+
     def convert(self, x: Typed, dtype: DType) -> Typed:
         old, kind = x.kind.dtype, Kind(dtype, x.kind.lanes)
         if dtype is DType.bool:
             return self.apply("not_equal", x, literal(0, x.kind))
         if kind.scalar == x.kind.scalar:
             return Typed(kind, x.name)
+        if old.is_half or dtype.is_half:
+            return self._convert_with_f16c(x, kind)
         if old.is_float and not dtype.is_float:
             # Out of range, the result is whatever the processor gives, as it is in C.
             wide = Kind(

@@ -32,7 +32,8 @@ class Target:
         signature = executor.cpu_signature()
         described = _cached(_key(signature), lambda llvm: " ".join(llvm.host()).encode())
         cpu, features = described.decode().split(" ")
-        lanes = 16 if "+avx512vl" in features else 8 if "+avx2" in features else 4
+        has_avx2 = "+avx2" in features and "+f16c" in features  # a hypervisor may hide either
+        lanes = 4 if not has_avx2 else 16 if "+avx512vl" in features else 8
         allowed = executor.vector_lanes()
         return BASELINES[allowed] if allowed < lanes else Target(cpu, features, lanes)
 

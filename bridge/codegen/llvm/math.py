@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from paddle_bridge.codegen.expr import Expr, apply, cast, constant, select
+from paddle_bridge.codegen.expr import Expr, apply, bitcast, cast, constant, select
 from paddle_bridge.ir import DType
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
@@ -34,13 +34,9 @@ def _odd_series(x: Expr, coefficients: Sequence[float]) -> Expr:
     return apply("multiply", x, _polynomial(apply("multiply", x, x), coefficients))
 
 
-def _bits_as(dtype: DType, x: Expr) -> Expr:
-    return Expr("bitcast", dtype, x)
-
-
 def _power_of_two(exponent: Expr) -> Expr:
     biased = apply("add", exponent, _EXPONENT_BIAS)
-    return _bits_as(DType.float32, apply("multiply", biased, 1 << _MANTISSA_BITS))
+    return bitcast(apply("multiply", biased, 1 << _MANTISSA_BITS), DType.float32)
 
 
 def _one_minus(x: Expr) -> Expr:
@@ -75,14 +71,14 @@ def exp(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    bits = _bits_as(DType.int32, x)
+    bits = bitcast(x, DType.int32)
     # A denormal's bits are its value in units of 2**-149.
     denormal = apply("less", bits, 1 << _MANTISSA_BITS)
-    normal = select(denormal, _bits_as(DType.int32, cast(bits, DType.float32)), bits)
+    normal = select(denormal, bitcast(cast(bits, DType.float32), DType.int32), bits)
     root_half = 0x3F3504F3
     exponent = apply("shift_right", apply("subtract", normal, root_half), _MANTISSA_BITS)
     scaled = apply("subtract", normal, apply("multiply", exponent, 1 << _MANTISSA_BITS))
-    mantissa = _bits_as(DType.float32, scaled)  # between the square roots of 1/2 and 2
+    mantissa = bitcast(scaled, DType.float32)  # between the square roots of 1/2 and 2
     n = cast(select(denormal, apply("subtract", exponent, 149), exponent), DType.float32)
     s = apply("divide", apply("subtract", mantissa, 1), apply("add", mantissa, 1))
     result = _odd_series(s, [2 / k for k in (1, 3, 5, 7, 9)])

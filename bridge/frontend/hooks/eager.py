@@ -36,6 +36,15 @@ def _reading(stock: Method) -> Method:
     return read
 
 
+def _indexing(stock: Method) -> Method:
+    """Wraps `x[index]`, which asks for the address of `x` though it needs none of the bytes."""
+
+    def index(tensor: Any, item: Any) -> Any:
+        return host.recorder.index(stock, tensor, item) if host.recorder else stock(tensor, item)
+
+    return index
+
+
 def _lending(stock: Method) -> Method:
     """Wraps a method that shares a tensor's memory, which counts as exposed while it is shared."""
 
@@ -90,6 +99,7 @@ def _hook_optimizer(kind: Any, /, **_: Any) -> None:
 
 _WRAPPERS: dict[internals.Members, Callable[[Method], Method]] = {
     internals.tensor_reads: _reading,
+    internals.tensor_indexing: _indexing,
     internals.dense_loans: _lending,
     internals.dense_address: _exposing(lambda dense: dense),
     internals.tensor_address: _exposing(lambda x: x.is_dense() and x.get_tensor()),

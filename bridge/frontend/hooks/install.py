@@ -10,7 +10,10 @@ from paddle_bridge.diagnostics.delivery import deliver
 from paddle_bridge.errors import containing_faults, warn_once
 from paddle_bridge.frontend.interop import internals
 
-HOOKS = ("executor", "old_executor", "assignments", "predictor", "to_static", "eager", "gradients")
+HOOKS = (
+    *("kernels", "executor", "old_executor", "assignments"),
+    *("predictor", "to_static", "eager", "gradients"),
+)
 
 
 def install() -> None:

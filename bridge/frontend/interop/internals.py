@@ -188,6 +188,7 @@ sot = Members("paddle.base.core", "eval_frame_skip_file_prefix set_eval_frame")
 
 eager_core = Members("paddle.base.core", "DenseTensor")
 tensor_reads = Members("paddle:Tensor", "_getitem_from_offset numpy")
+tensor_indexing = Members("paddle:Tensor", "_getitem_dygraph")
 tensor_address = Members("paddle:Tensor", "data_ptr")
 dense_loans = Members("paddle.base.core:DenseTensor", "__array__ _to_dlpack _to_dlpack_versioned")
 dense_address = Members("paddle.base.core:DenseTensor", "_ptr")

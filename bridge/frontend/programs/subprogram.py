@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_bridge.frontend.interop.internals import dense_tensor
+from paddle_bridge.ir import DType
 from paddle_bridge.ir.evaluate import Array
 
 
@@ -36,7 +37,9 @@ class Subprogram(abc.ABC):
 
 def store(scope: Any, arrays: Mapping[str, Array]) -> None:
     for name, array in arrays.items():
-        scope.var(name).get_tensor().set(array, paddle.CPUPlace())
+        is_bfloat16 = array.dtype == DType.bfloat16.numpy  # which Paddle spells as uint16
+        given = array.view(np.uint16) if is_bfloat16 else array
+        scope.var(name).get_tensor().set(given, paddle.CPUPlace())
 
 
 def loaded(tensor: Any) -> Array:
@@ -44,4 +47,5 @@ def loaded(tensor: Any) -> Array:
 
     The array is empty if Paddle left the tensor unallocated, as it may batch norm's reserve space.
     """
-    return np.array(tensor) if dense_tensor.is_initialized(tensor) else np.zeros(0, np.float32)
+    array = np.array(tensor) if dense_tensor.is_initialized(tensor) else np.zeros(0, np.float32)
+    return array.view(DType.bfloat16.numpy) if array.dtype == np.uint16 else array

@@ -65,7 +65,7 @@ class Joint:
         )
         stand_ins = [makers[cotangent] for cotangent in cotangents.values()]
         for record in stand_ins:
-            record.translator = Translator(_cotangent, mistyped=(), private=())
+            record.translator = Translator(_cotangent, mistyped=(), private=(), takes_halves=True)
         boundary = min(map(cluster.ops.index, stand_ins), default=len(cluster.ops))
         backward = [record for record in cluster.ops[boundary:] if record not in stand_ins]
         self.forward_ops = [record.name for record in cluster.ops[:boundary]]

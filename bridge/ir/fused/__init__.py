@@ -1,7 +1,7 @@
 """Gathers the fused ops. A backend has a kernel for one, or runs its decomposition."""
 
 from .convolution import conv, conv_input_grad, conv_weight_grad
-from .linear import linear, matmul, matmul_grad
+from .linear import half_matmul, linear, matmul, matmul_grad
 from .normalization import (
     batch_norm,
     batch_norm_grad,

@@ -3,7 +3,6 @@
 Those with constant weights compute `activation(product + bias + residual) * gain + shift`.
 """
 
-from paddle_bridge.ir import bfloat16
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value
 from paddle_bridge.ir.windows import WindowGeometry
@@ -55,8 +54,7 @@ def attention(
     """
     scores = matmul(query, keys) * scale
     weights = softmax(scores if mask is None else scores + mask, axis=-1)
-    out = matmul(weights, bfloat16.widened(values))
-    return bfloat16.narrowed(out) if values.dtype is bfloat16.BITS else out
+    return matmul(weights, values).astype(values.dtype)
 
 
 def _finish(

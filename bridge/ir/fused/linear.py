@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from paddle_bridge.ir import bfloat16, dims, primitives, views
+from paddle_bridge.ir import dims, primitives, views
 from paddle_bridge.ir.builder import assume_equal
+from paddle_bridge.ir.elementwise import widened
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value, expect
 
@@ -12,12 +13,21 @@ from .epilogue import epilogue
 
 @fused_op
 def matmul(a: Value, b: Value) -> Value:
-    """Multiplies two stacks of matrices of the same rank. Batch axes broadcast."""
+    """Multiplies two stacks of matrices of the same rank. Batch axes broadcast.
+
+    Either may be of a half type, which counts as float32.
+    """
     problem = f"cannot multiply {list(a.shape)} by {list(b.shape)}"
     expect(a.rank == b.rank >= 2, problem)
     assume_equal(a.shape[-1], b.shape[-2], problem)
-    a, b = bfloat16.widened(a), bfloat16.widened(b)
+    a, b = widened(a), widened(b)
     return (views.unsqueeze(a, -1) * views.unsqueeze(b, -3)).sum(-2)
+
+
+@fused_op
+def half_matmul(a: Value, b: Value) -> Value:
+    """Multiplies float32 by a half type, for a kernel that widens `b` as it reads it."""
+    return matmul(a, widened(b))
 
 
 @fused_op

@@ -6,8 +6,9 @@ import pytest
 
 from paddle_bridge.backends.cuda.backend import GpuBackend, sources_of
 from paddle_bridge.flags import Settings
-from support import recordings
+from support import halves, recordings
 from support.graphs import check_compiled, check_in_bfloat16, kernels_of
+from support.random_graphs import small_graph
 
 CUDNN_OPS = "conv conv_input_grad conv_weight_grad batch_norm batch_norm_grad max_pool avg_pool"
 
@@ -59,6 +60,13 @@ def test_bfloat16(gpu, cudnn):
         check_in_bfloat16(GpuBackend(Settings(precision="bf16"), 2), recordings.of_gpu_paths())
         == 11
     )
+
+
+@pytest.mark.parametrize("dtype", halves.HALVES, ids=str)
+def test_half_types(gpu, dtype, subtests):
+    halves.check_casts(GpuBackend(Settings(), 2).compile, dtype)
+    rows = [recordings.Recording(f"seed {seed}", *small_graph(seed, dtype)) for seed in range(8)]
+    replay(gpu, rows, "fp32", subtests)
 
 
 def test_attention_runs_in_cudnn_where_that_has_an_engine(gpu, cudnn):
