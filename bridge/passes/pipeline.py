@@ -21,6 +21,7 @@ from .epilogues import EPILOGUES
 from .fuse_inference import LAYERS, MATCHED_OPS
 from .pooling import simplify_pooling
 from .precision import narrow_attention, narrow_products, read_halves
+from .quantization import QUANTIZERS, fold_scales, fuse_quantized_layers
 from .recomputation import recompute
 from .simplify import simplify
 
@@ -65,7 +66,12 @@ def _decompose(graph: Graph, options: Options) -> Graph:
 
 
 def _decompose_for_layers(graph: Graph, options: Options) -> Graph:
-    return decompose(graph, keep=lambda node: node.op in MATCHED_OPS or options.has_kernel(node))
+    matched = (*MATCHED_OPS, *QUANTIZERS)
+    return decompose(graph, keep=lambda node: node.op in matched or options.has_kernel(node))
+
+
+def _fuse_quantized_layers(graph: Graph, options: Options) -> Graph:
+    return fuse_quantized_layers(graph, options.has_kernel)
 
 
 def _narrow_attention(graph: Graph, options: Options) -> Graph:
@@ -88,7 +94,9 @@ PIPELINE = [
     Pass("decompose", _decompose_for_layers, is_optional=False, needs_weights=True),
     Pass("simplify", _alone(simplify), needs_weights=True),
     Pass("constants", _alone(fold_constants), needs_weights=True),
+    Pass("quantization", _alone(fold_scales), needs_weights=True),
     Pass("layers", _alone(LAYERS), needs_weights=True),
+    Pass("quantization", _fuse_quantized_layers, needs_weights=True),
     Pass("constants", _alone(fold_constants), needs_weights=True),
     Pass("narrow_attention", _narrow_attention, is_optional=False, needs_bfloat16=True),
     # From here on, a pattern can match only primitives and fused ops that have a kernel.

@@ -17,6 +17,7 @@ from .blas import BLAS
 from .ctc import CTC
 from .depthwise import DEPTHWISE
 from .half_matmul import HALF_MATMUL
+from .integer import INTEGER
 from .onednn import ONEDNN
 from .packed_conv import PACKED
 from .scan import SCAN
@@ -25,7 +26,7 @@ from .winograd import WINOGRAD
 
 # The order is the priority: the first library that has a kernel for a node runs it.
 LIBRARY = Library(
-    DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, HALF_MATMUL, BLAS, SCAN, CTC, APPEND
+    INTEGER, DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, HALF_MATMUL, BLAS, SCAN, CTC, APPEND
 )
 
 

@@ -130,7 +130,6 @@ def _wish_for_paddle(config: Any) -> str | None:
     wishes = {
         "another device": config.use_gpu() or config.use_xpu(),
         "another engine": config.onnxruntime_enabled() or config.openvino_engine_enabled(),
-        "int8 arithmetic": config.mkldnn_int8_enabled(),
         "a record of shapes": config.shape_range_info_collected(),
         "an optimised model to be saved": not config.model_from_memory()
         and re.search(r"save_optimized_model +\| true", config.summary()),

@@ -98,7 +98,10 @@ pir_serial = Members("paddle.base.core", "deserialize_pir_program serialize_pir_
 pir_executor = Members("paddle.base.core", "Job Plan StandaloneExecutor")
 fetch_list = Members("paddle.base.core:FetchList", "_move_to_list")
 c_ops = Members("paddle._C_ops", "_run_custom_op assign full full_int_array set_value")
-pir_ops = Members("paddle._pir_ops", "data fetch")
+pir_ops = Members(
+    "paddle._pir_ops",
+    "assign cast data fake_channel_wise_dequantize_max_abs fake_dequantize_max_abs fetch full",
+)
 PIR = (
     *PROGRAMS,
     *(pir, pir_analysis, pir_guard, mode_guard, pir_serial, pir_executor, fetch_list),

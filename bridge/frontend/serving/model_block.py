@@ -23,6 +23,8 @@ from paddle_bridge.partition.records import (
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import InputSpec
 
+from .quantizers import declare_as_stored, drop_calibration, is_fixed_quantizer
+
 _PARAMETER = "builtin.parameter"
 
 
@@ -34,6 +36,9 @@ class ModelBlock(PirBlock):
         body: Any = None,
         outer: ModelBlock | None = None,
     ) -> None:
+        if body is None:
+            declare_as_stored(program, weights)
+        drop_calibration(program.global_block() if body is None else body)
         super().__init__(program, body, outer)
         for record in self.records:
             self._drop_unread_results(record)
@@ -103,7 +108,8 @@ class ModelBlock(PirBlock):
         def matters(slot: Slot) -> bool:
             if not isinstance(slot, Variable) or not self._values[slot].use_empty():
                 return True
-            return slot.alias_of is not None and not _only_reads_statistics(record)
+            only_reads = _only_reads_statistics(record) or is_fixed_quantizer(self._ops[record][0])
+            return slot.alias_of is not None and not only_reads
 
         if not record.unsupported_reason:
             results = enumerate(record.outputs.items())

@@ -19,6 +19,8 @@ from paddle_bridge.frontend.interop.internals import pir, protos, saved_program
 from paddle_bridge.frontend.programs.pir.program import deserialized
 from paddle_bridge.ir.evaluate import Array
 
+from .quantizers import with_default_attributes
+
 _VarType = protos.VarType
 _NUMPY_TYPES = {
     _VarType.BOOL: "bool",
@@ -63,7 +65,7 @@ class SavedModel:
         """Returns the program in PIR, with its feeds ordered as the Predictor's input names."""
         if not self.is_json:
             pir.register_paddle_dialect()
-            program = pir.translate_to_pir(self._description)
+            program = pir.translate_to_pir(with_default_attributes(self._description))
             block = program.global_block()
             feeds = [op for op in block.ops if op.name() == "pd_op.feed"]
             for op in sorted(feeds, key=lambda op: -op.attrs()["col"]):

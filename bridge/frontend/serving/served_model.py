@@ -38,7 +38,7 @@ ENTRY_POINT = "Predictor"
 
 # Between engine ops, Paddle has to do without oneDNN and without its fusion passes.
 _REASONS_TO_HAND_BACK = {
-    "the model is quantised": re.compile(r"quantize|^fake_"),
+    "only Paddle's own Predictor can fuse its quantised ops": re.compile(r"quantize|^fake_"),
     "the engine does not carry the lengths of sequences": re.compile(r"sequence_(?!mask)|lod"),
     "Paddle's own Predictor runs that op faster": re.compile(
         r"conv[23]d(_transpose)?(_bias)?$|^(matmul.*|bmm|mul|fc|pool2d|lrn|rnn|gru|lstm)$"

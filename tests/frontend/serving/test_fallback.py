@@ -78,20 +78,10 @@ def test_a_model_goes_back_if_paddle_would_lose_onednn(net, files):
     assert "handed back for its conv2d" in handed_back(net, configured(*files), deny=["conv2d"])
 
 
-def test_a_quantised_model_goes_back(tmp_path):
-    conv = nn.Conv2D(3, 4, 1)
-
-    def forward(x):
-        return conv(paddle._C_ops.fake_quantize_dequantize_abs_max(x, 8, 1)[0])
-
-    net = Net(forward, conv)
-    assert "quantised" in handed_back(net, configured(*save(net, tmp_path, X.shape)))
-
-
-def test_a_config_that_asks_for_int8_goes_back(net, files):
-    config = configured(*files)
-    config.enable_mkldnn_int8(set())
-    assert "int8" in handed_back(net, config)
+def test_a_model_goes_back_if_paddle_would_quantise(tmp_path):
+    conv, op = nn.Conv2D(3, 4, 1), "fake_quantize_dequantize_abs_max"
+    net = Net(lambda x: conv(getattr(paddle._C_ops, op)(x, 8, 1)[0]), conv)
+    assert "quantised" in handed_back(net, configured(*save(net, tmp_path, X.shape)), deny=[op])
 
 
 def test_a_fault_in_the_compiler_is_a_warning(net, files, monkeypatch):

@@ -21,6 +21,10 @@ _HINTS = {
     *("op_role", "op_role_var", "op_namescope", "op_callstack", "op_device", "with_quant_attr"),
     *("use_onednn", "use_cudnn", "exhaustive_search", "force_cpu", "place_type", "is_test"),
 }
+# Quantisers leave these notes on the ops around their own, for Paddle's passes alone to read.
+_NOTES = re.compile(
+    r"quantization_type|skip_quant|(activation|weight)_bits|bit_length|.+(_threshold|\.min|\.max)"
+)
 _HOLDS_TENSORS = (old_core.AttrType.VAR, old_core.AttrType.VARS)
 
 
@@ -135,7 +139,12 @@ class Adapter:
         understood = {*translator.parameters, *spare, *self._row.ignored, *_HINTS}
         understood |= {"axis"} if self._is_aligned_by_axis() else set()
         for name, value in self._attrs.items():
-            if name not in understood and (name, value) not in self._defaults.items():
+            is_note = name not in self._defaults and _NOTES.fullmatch(name)
+            if (
+                name not in understood
+                and not is_note
+                and (name, value) not in self._defaults.items()
+            ):
                 raise Declined(f"the attribute {name}={value!r} is not supported")
         attrs = dict(self._attrs)
         for key in attrs.keys() & {"dtype", "out_dtype"}:

@@ -74,6 +74,13 @@ _UNCHANGED = """
     softmax softplus softsign sqrt square squared_l2_norm stanh swish tan tanh tanh_shrink
     thresholded_relu where
 """
+_QUANTIZERS = """
+    dequantize_abs_max dequantize_linear fake_channel_wise_dequantize_max_abs
+    fake_channel_wise_quantize_abs_max fake_channel_wise_quantize_dequantize_abs_max
+    fake_dequantize_max_abs fake_quantize_abs_max fake_quantize_dequantize_abs_max
+    fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max
+    fake_quantize_range_abs_max moving_average_abs_max_scale quantize_linear
+"""
 _RENAMED = {
     "arg_max": "argmax",
     "arg_min": "argmin",
@@ -106,10 +113,13 @@ _REDUCTIONS = ("all", "amax", "amin", "any", "max", "mean", "min", "prod")
 _ADAM = {"Beta1Tensor": "beta1", "Beta2Tensor": "beta2", "EpsilonTensor": "epsilon"}
 _AXES = {"axes": "axis", "AxesTensor": "axis", "AxesTensorList": "axis"}
 _SPARSITY = "is_sparse remote_prefetch"  # a sparse gradient is declined by its type
+# A quantiser's kernel does not read those of these that its translator lacks.
+_NOT_QUANTIZING = "bit_length moving_rate qmin round_type window_size"
 
 _Op = Counterpart
 COUNTERPARTS: dict[str, Counterpart] = {
     **{op: _Op(op) for op in _UNCHANGED.split()},
+    **{op: _Op(op, _NOT_QUANTIZING) for op in _QUANTIZERS.split()},
     **{op: _Op(name) for op, name in _RENAMED.items()},
     **{op: _Op(op, Output="out") for op in _CONVOLUTIONS},
     **{f"{op}_transpose": _Op(f"{op}_transpose", Input="x", Output="out") for op in _CONVOLUTIONS},

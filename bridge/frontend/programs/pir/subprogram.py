@@ -27,6 +27,7 @@ from paddle_bridge.ir.evaluate import Array
 from paddle_bridge.ir.weights import Weight
 from paddle_bridge.partition.records import Cluster, Variable
 
+from . import dequantize
 from .program import deserialized, editing, serialized
 from .reader import PirReader
 
@@ -116,10 +117,15 @@ class _Copy:
         for value in op.operands_source():
             if value.initialized() and op.name() != "builtin.split":
                 self._provide(value)
-        new = op.clone(self._mapping, pir.CloneOptions(False, True, True))
-        for i, old in enumerate(op.results()):
+        if op.name() == dequantize.OP:
+            with editing(self.program):
+                results = dequantize.build_stand_in(op, self._mapping)
+        else:
+            results = op.clone(self._mapping, pir.CloneOptions(False, True, True)).results()
+        for old, new in zip(op.results(), results, strict=True):
             if old.initialized() and (variable := self._block.variable(old)):
-                self._latest[variable.storage], self.makers[variable] = new.result(i), (new, i)
+                self._latest[variable.storage] = new
+                self.makers[variable] = new.get_defining_op(), new.index()
 
     def _provide(self, value: Any) -> None:
         """Maps an operand to its storage's newest value, so that Paddle keeps the ops in order."""

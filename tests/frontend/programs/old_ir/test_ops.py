@@ -71,7 +71,62 @@ ACTIVATIONS = """
 """
 WITH_SHAPE = "Out XShape"
 
+RANGE = given([1.5])
+AVERAGE = {"InAccum": RANGE.without_grad(), "InState": RANGE.without_grad()}
+WITH_AVERAGE = "Out OutScale OutState OutAccum"
+
 ROWS = [
+    *rows(
+        "fake_quantize_abs_max fake_channel_wise_quantize_abs_max", "Out OutScale", X=X, grad=False
+    ),
+    Row("fake_quantize_dequantize_abs_max", "Out OutScale", X=X, bit_length=4),
+    Row("fake_channel_wise_quantize_dequantize_abs_max", "Out OutScale", X=X, quant_axis=1),
+    Row(
+        "fake_quantize_range_abs_max", "Out OutScale", X=X, InScale=RANGE, is_test=True, grad=False
+    ),
+    Row(
+        "fake_quantize_moving_average_abs_max",
+        WITH_AVERAGE,
+        X=X,
+        InScale=RANGE,
+        **AVERAGE,
+        grad=False,
+    ),
+    Row(
+        "fake_quantize_dequantize_moving_average_abs_max",
+        WITH_AVERAGE,
+        X=X,
+        InScale=RANGE.without_grad(),
+        **AVERAGE,
+    ),
+    Row("moving_average_abs_max_scale", WITH_AVERAGE, X=X, **AVERAGE, grad=False),
+    Row("fake_dequantize_max_abs", X=X, Scale=RANGE, max_range=127.0, grad=False),
+    Row(
+        "dequantize_abs_max",
+        X=integers(-9, 9, 4, dtype="int8"),
+        Scale=RANGE,
+        max_range=7.0,
+        grad=False,
+    ),
+    Row(
+        "fake_channel_wise_dequantize_max_abs",
+        X=X,
+        Scales=[normal(3), RANGE],
+        quant_bits=[8, 4],
+        grad=False,
+    ),
+    *rows(
+        "quantize_linear dequantize_linear",
+        "Y",
+        X=X,
+        Scale=uniform(1, 2, 3),
+        ZeroPoint=normal(3),
+        quant_axis=1,
+        bit_length=4,
+        qmin=-8,
+        qmax=7,
+        grad=False,
+    ),
     *rows(ACTIVATIONS, X=X),
     *rows("log log2 log10 log1p sqrt rsqrt reciprocal tan", X=UNIT),
     *rows("sign isfinite_v2 isinf_v2 isnan_v2", X=X, grad=False),
@@ -207,6 +262,7 @@ ROWS = [
 ONLY_HERE = {
     "cross_entropy": ["cross_entropy", "cross_entropy_grad"],
     "cross_entropy2": ["cross_entropy2", "cross_entropy_grad2"],
+    "fake_quantize_range_abs_max": ["fake_quantize_range_abs_max"],
     "lookup_table": ["lookup_table", "lookup_table_grad"],
     "lrn": ["lrn", "lrn_grad"],
     "mul": ["matmul_with_flatten", "matmul_with_flatten_grad"],
