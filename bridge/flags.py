@@ -72,7 +72,7 @@ class Settings:
 
     enabled: bool = _option(False, _boolean, _ON_OFF)
     device: str = _option("cpu", _matching(r"cpu|gpu(:[0-9]+)?"), "cpu, gpu or gpu:N")
-    precision: str = _option("fp32", _matching("fp32|tf32|bf16"), "fp32, tf32 or bf16")
+    precision: str = _option("fp32", _matching("fp32|tf32|bf16|int8"), "fp32, tf32, bf16 or int8")
     eager: bool = _option(True, _boolean, _ON_OFF)
     cache_mb: int = _option(256, _count, "a whole number from 1 up")
     threads: int | None = _option(None, _count, "a whole number from 1 up")

@@ -13,8 +13,11 @@ def backend_for(settings: Settings, threads: int) -> Backend:
 
     Raises BridgeError if the device cannot be used.
     """
-    if settings.precision == "bf16" and settings.check:
-        warn_once("FLAGS_bridge_check compares with Paddle's fp32, so bf16 is not used")
+    if (precision := settings.precision) in ("bf16", "int8") and settings.check:
+        warn_once(f"FLAGS_bridge_check compares with Paddle's fp32, so {precision} is not used")
+        settings = replace(settings, precision="fp32")
+    if settings.precision == "int8" and settings.device != "cpu":
+        warn_once("only the CPU has int8 weights, so the GPU stays in fp32")
         settings = replace(settings, precision="fp32")
     if settings.device.startswith("gpu"):
         from .cuda.backend import GpuBackend

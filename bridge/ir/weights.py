@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import abc
 import math
+import weakref
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +34,11 @@ class Contents(abc.ABC):
 
 @dataclass(eq=False, repr=False)
 class Weight(Contents):
-    """A weight is a named parameter of a served model."""
+    """A weight is a parameter that stays the same for as long as a plan that has it is used."""
 
     name: str
     array: Array
+    is_trained: bool = False  # an optimizer has updated it, so it is never quantised
 
     def __len__(self) -> int:
         return self.array.size
@@ -75,10 +78,26 @@ class Folded(Contents):
         return dims.estimate(self.value.size)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return evaluate(Graph((), (self.value,)), [])[0]
+        [array] = evaluate(Graph((), (self.value,)), [])
+        return array if copy else _interned(array)
 
     def as_value(self) -> Value:
         return sources.CONSTANT(values=self, dtype=self.value.dtype, shape=self.value.shape)
+
+
+_SAMPLES = 509
+_in_use = weakref.WeakValueDictionary[Hashable, Array]()
+
+
+def _interned(array: Array) -> Array:
+    """Returns an equal array if a plan has one, so that plans share it and its packed copies."""
+    data = array.reshape(-1).view(f"u{array.itemsize}")
+    key = array.dtype, array.shape, data[:: data.size // _SAMPLES | 1].tobytes()
+    twin = _in_use.get(key)
+    if twin is not None and np.array_equal(twin.reshape(-1).view(data.dtype), data):
+        return twin
+    _in_use[key] = array
+    return array
 
 
 def is_constant(value: Value) -> bool:
@@ -90,15 +109,18 @@ def is_constant(value: Value) -> bool:
 
 def largest(constant: Value) -> float:
     """Returns the elements' largest magnitude, or infinity if the compiler may not read them."""
-    graph = Graph((), (constant,))
-    return float(np.abs(evaluate(graph, [])[0]).max()) if _is_readable(graph) else math.inf
+    if not all(weight.is_readable for weight in weights_behind(constant)):
+        return math.inf
+    return float(np.abs(evaluate(Graph((), (constant,)), [])[0]).max())
 
 
-def _is_readable(graph: Graph) -> bool:
-    contents = [node.attrs.get("values") for node in graph.nodes]
-    return all(c.is_readable for c in contents if isinstance(c, Weight)) and all(
-        _is_readable(Graph((), (c.value,))) for c in contents if isinstance(c, Folded)
-    )
+def weights_behind(constant: Value) -> Iterator[Weight]:
+    """Yields the weights that a constant is computed from."""
+    for node in Graph((), (constant,)).nodes:
+        if isinstance(contents := node.attrs.get("values"), Weight):
+            yield contents
+        elif isinstance(contents, Folded):
+            yield from weights_behind(contents.value)
 
 
 def has_weights(graph: Graph) -> bool:

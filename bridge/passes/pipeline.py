@@ -24,6 +24,7 @@ from .precision import narrow_attention, narrow_products, read_halves
 from .quantization import QUANTIZERS, fold_scales, fuse_quantized_layers
 from .recomputation import recompute
 from .simplify import simplify
+from .stored_weights import read_weights_as_stored
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ def _read_halves(graph: Graph, options: Options) -> Graph:
     return read_halves(graph, options.has_kernel)
 
 
+def _read_weights_as_stored(graph: Graph, options: Options) -> Graph:
+    return read_weights_as_stored(graph, options.has_kernel)
+
+
 PIPELINE = [
     # These see every fused op that the translators made.
     Pass("hand_written_loss", _alone(fuse_cross_entropy), corrects_paddle=True),
@@ -106,6 +111,7 @@ PIPELINE = [
     Pass("decompose", _decompose, is_optional=False),
     Pass("narrow_products", _narrow_products, is_optional=False, needs_bfloat16=True),
     Pass("constants", _alone(fold_constants), needs_weights=True, needs_bfloat16=True),
+    Pass("stored_weights", _read_weights_as_stored, needs_weights=True),
     Pass("read_halves", _read_halves, is_optional=False),
     Pass("recomputation", lambda graph, options: recompute(graph, options.library)),
 ]

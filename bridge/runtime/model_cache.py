@@ -77,17 +77,20 @@ class _Reader(pickle.Unpickler):
 def _key(program: bytes, weights: Mapping[str, Weight], settings: flags.Settings) -> str | None:
     """Returns the cache key, or None if the settings rule out caching.
 
-    Any non-default device, precision or diagnostic setting needs the compiler.
+    Any non-default device, precision or diagnostic setting needs the compiler. The exception is
+    int8, whose kernels quantise the weights that they find.
     """
     harmless = {name: getattr(settings, name) for name in _HARMLESS_SETTINGS}
+    harmless["precision"] = "int8" if settings.precision == "int8" else "fp32"
     if settings != flags.Settings(**harmless) or str(settings.report).lower().endswith(".html"):
         return None
     from paddle_bridge.codegen.llvm.jit import Target
 
-    context = _installation(), sys.version, Target.host(), settings.strict, sorted(settings.deny)
+    chosen = settings.precision, settings.strict, sorted(settings.deny)
+    context = _installation(), sys.version, Target.host(), chosen
     digest = hashlib.sha256(repr(context).encode() + program)
     for weight in weights.values():
-        digest.update(f"{weight.array.dtype.str}{weight.array.shape}".encode())
+        digest.update(f"{weight.array.dtype.name}{weight.array.shape}".encode())
         digest.update(weight.array.tobytes() if weight.is_readable else b"")
     return digest.hexdigest()
 

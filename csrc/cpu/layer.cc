@@ -7,6 +7,7 @@
 
 #include "cpu/epilogue.h"
 #include "cpu/parallel.h"
+#include "cpu/streaming.h"
 #include "onednn/primitive.h"
 
 namespace bridge::tiles {
@@ -20,6 +21,9 @@ constexpr int64_t kInputsInTask = 200 << 10, kWeightsInTask = 100 << 10;
 // With fewer channels, as in an RGB image, a loop over them for each window entry is too short.
 constexpr int64_t kManyChannels = 8;
 
+// Up to this many rows, a float32 product waits for its weights rather than for its arithmetic.
+constexpr int64_t kFewRows = 4 * kRows;
+
 // Views a matrix as one row of pixels, which makes a product a 1x1 convolution.
 Layout as_images(Layout matrix) {
   if (matrix.shape.size() == 4) return matrix;
@@ -28,15 +32,10 @@ Layout as_images(Layout matrix) {
   return matrix;
 }
 
-// Returns the weights as [panel of outputs][window entry][input channel][output], zero-padded.
-std::shared_ptr<const dnnl::memory> packed(Layout weights) {
-  if (weights.shape.size() == 2) {
-    std::swap(weights.shape[0], weights.shape[1]);
-    std::swap(weights.strides[0], weights.strides[1]);
-  }
-  weights.shape.resize(4, 1);
-  weights.strides.resize(4, 1);
-  return onednn::packed_as(weights, weights.shape, dnnl::memory::format_tag::Acdb16a);
+// Returns the filters as [panel of outputs][window entry][input channel][output], zero-padded.
+std::shared_ptr<const void> packed(const Layout& filters) {
+  const auto copy = onednn::packed_as(filters, filters.shape, dnnl::memory::format_tag::Acdb16a);
+  return {copy, copy->get_data_handle()};
 }
 
 // Holds where a window starts in the input, and a bit for each of its entries that is not padding.
@@ -47,10 +46,10 @@ struct Window {
 
 class Layer : public Kernel {
  public:
-  explicit Layer(const KernelSpec& spec)
+  Layer(const KernelSpec& spec, std::shared_ptr<const void> weights)
       : x_(as_images(spec.operand("x"))),
         out_(as_images(spec.operand("out"))),
-        weights_(packed(spec.operand("weight"))),
+        weights_(std::move(weights)),
         inputs_(x_.shape[1]),
         terms_(inputs_ * product(spec.dims("window"))),
         parts_(split_outputs()),
@@ -115,7 +114,7 @@ class Layer : public Kernel {
   template <int kLanes>
   BRIDGE_INLINE void compute(Tasks& tasks, void* const* operands) const {
     const auto* x = static_cast<const float*>(operands[x_.slot]);
-    const auto* weights = static_cast<const float*>(weights_->get_data_handle());
+    const auto* weights = static_cast<const float*>(weights_.get());
     Window windows[kMaxPixels];
     for (int64_t task, located = -1; tasks.take(task);) {
       const Range pixels = blocks_[task / parts_.parts], part = parts_[task % parts_.parts];
@@ -179,7 +178,7 @@ class Layer : public Kernel {
   }
 
   const Layout x_, out_;
-  const std::shared_ptr<const dnnl::memory> weights_;
+  const std::shared_ptr<const void> weights_;
   const int64_t inputs_, terms_;  // a term for each input channel of each entry of a window
   const Split parts_, blocks_;
   const Epilogue epilogue_;
@@ -190,10 +189,20 @@ class Layer : public Kernel {
   uint64_t whole_window_ = 0;
 };
 
-const Registered<Layer> layer("layer");
+const bool registered = (register_kernel("layer", make_layer), true);
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_layer(const KernelSpec& spec) { return std::make_unique<Layer>(spec); }
+std::unique_ptr<Kernel> make_layer(const KernelSpec& spec) {
+  const Layout x = spec.operand("x");
+  if (x.shape.size() == 4) return std::make_unique<Layer>(spec, packed(spec.operand("weight")));
+  const auto matrix = PackedMatrix::of(spec);
+  const bool has_dense_rows = x.strides[1] == 1;  // only a few channels may be strided
+  if (!std::holds_alternative<Float32>(matrix->format) ||
+      (x.shape[0] <= kFewRows && has_dense_rows)) {
+    return make_streaming_product(spec, matrix);
+  }
+  return std::make_unique<Layer>(spec, std::shared_ptr<const void>(matrix, matrix->panel(0)));
+}
 
 }  // namespace bridge::tiles

@@ -38,7 +38,7 @@ def passes_run(capsys):
 def test_the_names_that_users_can_deny_stay_the_same():
     assert sorted(OPTIONAL_PASSES) == [
         *("constants", "epilogues", "hand_written_loss", "layers"),
-        *("pooling", "quantization", "recomputation", "simplify"),
+        *("pooling", "quantization", "recomputation", "simplify", "stored_weights"),
     ]
     assert set(EVERY_PASS) == {*OPTIONAL_PASSES, *REQUIRED}
 
@@ -54,7 +54,8 @@ def test_a_required_pass_cannot_be_skipped(name, passes_run):
 
 
 def test_some_passes_need_constant_weights_or_bfloat16(passes_run):
-    assert set(EVERY_PASS) - set(passes_run(TRAINED)) == {"constants", "layers", "quantization"}
+    served_only = {"constants", "layers", "quantization", "stored_weights"}
+    assert set(EVERY_PASS) - set(passes_run(TRAINED)) == served_only
     skipped = set(EVERY_PASS) - set(passes_run(SERVED, bfloat16=False))
     assert skipped == {"narrow_attention", "narrow_products"}
 

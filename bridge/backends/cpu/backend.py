@@ -1,14 +1,16 @@
 """Defines the CPU backend: oneDNN and own kernels for products and convolutions, else LLVM."""
 
 from paddle_bridge import native
-from paddle_bridge.backends.backend import Backend
+from paddle_bridge.backends.backend import Backend, Variant
 from paddle_bridge.codegen.kernel import LoopKernel
 from paddle_bridge.codegen.llvm.jit import Target, address_of
 from paddle_bridge.codegen.llvm.nest import render
 from paddle_bridge.codegen.memory import Strided
 from paddle_bridge.errors import warn_once
 from paddle_bridge.flags import Settings
+from paddle_bridge.ir.weights import weights_behind
 from paddle_bridge.lowering.library import Call, Library
+from paddle_bridge.lowering.plan import Kernels, Plan
 from paddle_bridge.passes.pipeline import Options
 
 from .append import APPEND
@@ -19,14 +21,16 @@ from .depthwise import DEPTHWISE
 from .half_matmul import HALF_MATMUL
 from .integer import INTEGER
 from .onednn import ONEDNN
-from .packed_conv import PACKED
+from .packed_conv import PACKED, QUANTISING
 from .scan import SCAN
 from .strips import STRIPS
+from .weight_only import WEIGHT_ONLY
 from .winograd import WINOGRAD
 
 # The order is the priority: the first library that has a kernel for a node runs it.
 LIBRARY = Library(
-    INTEGER, DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN, HALF_MATMUL, BLAS, SCAN, CTC, APPEND
+    *(INTEGER, DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN),
+    *(HALF_MATMUL, WEIGHT_ONLY, BLAS, SCAN, CTC, APPEND),
 )
 
 
@@ -40,7 +44,15 @@ class CpuBackend(Backend):
             warn_once("this CPU has no bf16 instructions, so arithmetic stays in fp32")
         if bfloat16 and self.native.is_bfloat16_slow():
             warn_once("bf16 is slower than fp32 on this CPU, as AMX is not available")
-        self.options = Options(LIBRARY, bfloat16, settings.deny, settings.dump)
+        library = Library(QUANTISING, LIBRARY) if settings.precision == "int8" else LIBRARY
+        self.options = Options(library, bfloat16, settings.deny, settings.dump)
+
+    def load(self, plan: Plan, kernels: Kernels) -> Variant:
+        variant = super().load(plan, kernels)
+        for weight in {w for constant in plan.constants for w in weights_behind(constant)}:
+            self.native.forget_stale_copies(weight.array)
+            self.native.release_pages(weight.array)  # which folding may have read
+        return variant
 
     def shrink(self) -> None:
         self.device.shrink()

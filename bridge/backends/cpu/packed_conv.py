@@ -1,21 +1,26 @@
 """The `layer` kernel runs convolutions and products whose weights it packs once.
 
-Its code is in `csrc/cpu/layer.cc`. It needs no preparation for a new input size.
+Its code is in `csrc/cpu/layer.cc` and `streaming.cc`. It needs no preparation for a new input size.
 """
 
-from paddle_bridge.ir import Node, WindowGeometry, dims
+from dataclasses import replace
+
+from paddle_bridge.ir import DType, Node, WindowGeometry, dims
 from paddle_bridge.ir.fused.inference import conv_layer, linear_layer
-from paddle_bridge.ir.weights import is_constant
-from paddle_bridge.lowering.library import Library, Operand, Request
+from paddle_bridge.ir.fused.stored_weights import stored_layer
+from paddle_bridge.ir.weights import is_constant, weights_behind
+from paddle_bridge.lowering.library import Library, Operand, Request, dense
 
 from .onednn.support import is_float32
 from .operands import anywhere, pixels, with_epilogue
 
 PACKED = Library()
+QUANTISING = Library()  # comes first under FLAGS_bridge_precision=int8
 
 MAX_WINDOW = 64  # the kernel keeps one bit for each position in the window
 MANY_CHANNELS = 8  # with fewer, the channels need not be contiguous
 MANY_TERMS = 64  # with fewer, code that oneDNN generates for fixed sizes is faster
+GROUP = 64  # the terms that share a scale, as in `csrc/cpu/formats.h`
 _POINTWISE = WindowGeometry((1, 1), (1, 1), (0, 0), (0, 0))
 
 
@@ -36,3 +41,31 @@ def layer(node: Node) -> Request | None:
     sizes = {**node.attrs.get("geometry", _POINTWISE)._asdict(), "window": window}
     source = anywhere(x) if few_channels else pixels(x)
     return with_epilogue("layer", node, source, Operand(weight), sizes)
+
+
+@PACKED.supports(stored_layer)
+def product(node: Node) -> Request | None:
+    """Requests a product whose weight the kernel reads in the form that it was stored in."""
+    x, weight, _, _, scales = (*node.inputs, None)[:5]
+    assert x and weight
+    if weight.dtype is DType.float32:
+        return layer(node)
+    if x.dtype is not DType.float32 or not all(map(is_constant, filter(None, (weight, scales)))):
+        return None
+    sizes = {**_POINTWISE._asdict(), "window": (1, 1)}
+    if not scales:
+        return with_epilogue("layer", node, pixels(x), Operand(weight), sizes)
+    layout = {name: int(node.attrs[name]) for name in ("bits", "group_size", "is_interleaved")}
+    request = with_epilogue("layer", node, pixels(x), dense(weight), sizes, **layout)
+    return replace(request, inputs={**request.inputs, "scales": dense(scales)})
+
+
+@QUANTISING.supports(linear_layer, stored_layer)
+def product_in_8_bits(node: Node) -> Request | None:
+    """Asks the kernel to quantise the weight as it packs it, unless it is small or trained."""
+    weight, request = node.operands[1], product(node)
+    if not request or not weight.dtype.is_float or dims.estimate(weight.shape[0]) < GROUP:
+        return None
+    if weight.shape[1] == 1 or any(each.is_trained for each in weights_behind(weight)):
+        return None
+    return replace(request, settings={**request.settings, "quantise": 1})

@@ -169,6 +169,10 @@ ir_backward = Members("paddle.autograd.ir_backward", "calc_gradient_helper")
 protos = Members("paddle.base.proto.framework_pb2", "VarType")
 saved_program = Members("paddle.base.core", "ProgramDesc VarDesc")
 
+# paddle.nn.quant
+
+quantiser = Members("paddle._C_ops", "weight_quantize")
+
 # to_static
 
 _PARTIAL_PROGRAM = "paddle.jit.dy2static.pir_partial_program"

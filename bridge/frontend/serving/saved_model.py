@@ -17,9 +17,11 @@ import numpy as np
 from paddle_bridge.errors import Declined
 from paddle_bridge.frontend.interop.internals import pir, protos, saved_program
 from paddle_bridge.frontend.programs.pir.program import deserialized
+from paddle_bridge.ir import DType
 from paddle_bridge.ir.evaluate import Array
 
 from .quantizers import with_default_attributes
+from .snapshot import Snapshot
 
 _VarType = protos.VarType
 _NUMPY_TYPES = {
@@ -30,7 +32,7 @@ _NUMPY_TYPES = {
     _VarType.INT32: "int32",
     _VarType.INT64: "int64",
     _VarType.FP16: "float16",
-    _VarType.BF16: "uint16",
+    _VarType.BF16: DType.bfloat16.numpy.name,
     _VarType.FP32: "float32",
     _VarType.FP64: "float64",
     _VarType.COMPLEX64: "complex64",
@@ -115,10 +117,13 @@ class SavedModel:
         names = sorted(declared)
         parameters = {}
         for group in filter(None, [[name] for name in names] if self._folder else [names]):
-            with self._open(self._config.params_file, group[0]) as (source, file):
+            with (
+                self._open(self._config.params_file, group[0]) as (source, file),
+                Snapshot(file) as snapshot,
+            ):
                 try:
                     for name in group:
-                        parameters[name] = _read_parameter(file, name, declared[name])
+                        parameters[name] = _read_parameter(file, name, declared[name], snapshot)
                     if file.read(1):
                         raise BadModel("it has more parameters than the model")
                 except BadModel as error:
@@ -144,7 +149,9 @@ class SavedModel:
             raise BadModel(f"cannot read the model's file {path}: {error.strerror}") from error
 
 
-def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter:
+def _read_parameter(
+    file: BinaryIO, name: str, declared: list[int], snapshot: Snapshot
+) -> Parameter:
     truncated = BadModel(f"it is truncated, or ends before the parameter {name}")
     header = file.read(20)
     if len(header) < 20:
@@ -164,8 +171,7 @@ def _read_parameter(file: BinaryIO, name: str, declared: list[int]) -> Parameter
     if description.data_type not in _NUMPY_TYPES:
         raise Declined(f"the parameter {name} has a type that NumPy lacks")
     dtype = np.dtype(_NUMPY_TYPES[description.data_type])
-    # NumPy's own arrays ask for huge pages, which can take twice as long to fill.
-    if len(elements := file.read(size := math.prod(shape) * dtype.itemsize)) < size:
+    if len(elements := snapshot.read(size := math.prod(shape) * dtype.itemsize)) < size:
         raise truncated
     array = np.frombuffer(elements, dtype)
     return Parameter(header + described, array.reshape(shape))
