@@ -201,7 +201,29 @@ def set_value_with_tensor(
     none_axes: Ints,
 ) -> Value:
     require(not none_axes or values.size == 1, "None in an index is not supported")
+    if len(axes) == 1 and isinstance(starts[0], dims.Poly) and steps == (1,):
+        axis, count = x.axis(axes[0]), ends[0] - starts[0]
+        if decrease_axes and values.rank == x.rank - 1:
+            return _written_at(x, axis, starts[0], ir.unsqueeze(values, axis))
+        fits = not decrease_axes and values.rank == x.rank and values.shape[axis] == count
+        if fits and dims.estimate(starts[0]) >= 0:
+            ir.assume_nonnegative(starts[0], "")  # or the range could be empty, as x[-1:0] is
+            return _written_at(x, axis, starts[0], values)
     return _Selection(x, axes, starts, ends, steps, decrease_axes).write(x, values)
+
+
+def _written_at(cache: Value, axis: int, start: Dim, rows: Value) -> Value:
+    """Writes rows from a position that is known only at run time, as decoding does to its cache.
+
+    Paddle drops rows that lie past the end without a word, and the model then forgets them.
+    """
+    size, count = cache.shape[axis], rows.shape[axis]
+    given = ir.full((), start, DType.int64)
+    first = ir.where(given < 0, given + size, given)
+    length = size if isinstance(size, int) else "the tensor's length"
+    outside = ((first < 0) | (first + count > size)) & (ir.full((), count, DType.int64) > 0)
+    ir.check(outside, given, f"the position of a write must let it end by {length}")
+    return scattered(cache, {axis: first}, rows.broadcast_to(ir.replaced(cache.shape, axis, count)))
 
 
 @translates("set_value_with_tensor_grad")

@@ -33,6 +33,17 @@ def softmax_grad(out: Value, out_grad: Value, *, axis: int) -> Value:
     return _along_axis(fused.softmax_grad, axis, out, out_grad)
 
 
+@translates("fused_softmax_mask")
+def fused_softmax_mask(x: Value, mask: Value) -> Value:
+    require(x.rank == 4, "the scores need four axes")
+    return fused.softmax(x + ir.with_shape(mask, ir.replaced(x.shape, 1, 1), "the mask"), axis=3)
+
+
+@translates("fused_softmax_mask_grad")
+def fused_softmax_mask_grad(out: Value, out_grad: Value) -> Value:
+    return softmax_grad(out, out_grad, axis=-1)
+
+
 def _floored(logits: Value, axis: int) -> Value:
     """Applies Paddle's floor to all logits, if the translation has to be bug-compatible.
 

@@ -82,6 +82,7 @@ class Library:
         """Registers a function that requests a kernel, or returns None to decompose the op."""
 
         def register(support: Support) -> Support:
+            assert self._support.keys().isdisjoint(ops), "an op is supported twice"
             self._support.update(dict.fromkeys(ops, support))
             return support
 

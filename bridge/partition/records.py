@@ -11,7 +11,7 @@ from paddle_bridge.diagnostics.check import Reference
 from paddle_bridge.ir import DType, Origin
 from paddle_bridge.ops.registry import Translator
 from paddle_bridge.runtime.segment import Segment
-from paddle_bridge.runtime.source import Fallback, InputSpec
+from paddle_bridge.runtime.source import InputSpec, RunInPaddle
 
 # uint16 and uint32 are internal to the engine.
 PADDLE_TYPES = {dtype.name: dtype for dtype in DType if dtype not in (DType.uint16, DType.uint32)}
@@ -95,7 +95,7 @@ class Block(Protocol):
     @property
     def records(self) -> Sequence[OpRecord]: ...
 
-    def fallback(self, cluster: Cluster) -> Fallback:
+    def fallback(self, cluster: Cluster) -> RunInPaddle:
         """Returns a function that runs a copy of the cluster's ops. Call it before `rewrite`."""
 
     def reference(self, cluster: Cluster) -> Reference | None:

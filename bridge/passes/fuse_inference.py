@@ -12,20 +12,18 @@ from dataclasses import dataclass, replace
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Graph, Shape, Value, WindowGeometry, dims, fused, sources, views
 from paddle_bridge.ir.fused.epilogue import ACTIVATIONS
-from paddle_bridge.ir.fused.inference import attention, conv_layer, linear_layer
+from paddle_bridge.ir.fused.inference import conv_layer, linear_layer
 from paddle_bridge.ir.graph import Attrs, Op
 from paddle_bridge.ir.weights import Folded, is_constant, largest
 
 from .epilogues import vector_along
+from .factors import LARGEST_FOLDED, is_moderate, number_in
 from .pattern import Builder, P, Pattern, Rules
 from .simplify import simplify
 
 LAYERS = Rules()
 # The rules look for these, even where a backend would run their decompositions.
 MATCHED_OPS = (fused.conv, fused.softmax)
-# Folding reorders arithmetic. A larger factor could overflow a sum's terms where the sum is finite,
-# and a larger term is likely meant to absorb what it is added to.
-LARGEST_FOLDED = 2.0**20
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,8 @@ class _Layer:
         if (number := _moderate(spread)) is not None:
             return ir.full([self.computed[1]], number, spread.dtype)
         vector = vector_along(spread, 1 if self.op is conv_layer else -1)
-        is_moderate = vector and is_constant(vector) and largest(vector) <= LARGEST_FOLDED
-        return vector if is_moderate else None
+        is_safe = vector and is_constant(vector) and largest(vector) <= LARGEST_FOLDED
+        return vector if is_safe else None
 
     def value(self, **attrs: object) -> Value:
         node = self.op.node(
@@ -68,19 +66,10 @@ class _Layer:
         return node.out.reshape(self.shape)
 
 
-def _number(value: Value) -> float | None:
-    number = sources.uniform_value(value)
-    return number if isinstance(number, float) else None
-
-
 def _moderate(value: Value) -> float | None:
     """Returns the number that fills `value`, if it is safe to fold."""
-    number = _number(value)
-    return number if number is not None and _is_moderate(number) else None
-
-
-def _is_moderate(*numbers: float | None) -> bool:
-    return all(not n or 1 / LARGEST_FOLDED <= abs(n) <= LARGEST_FOLDED for n in numbers)
+    number = number_in(value)
+    return number if number is not None and is_moderate(number) else None
 
 
 def _stored(weight: Value) -> Value:
@@ -133,37 +122,6 @@ def start_upsampling_layer(x: Value, weight: Value, plain: Value) -> Value | Non
     return ir.reindex(entries, plain.shape, (image, entry * outputs + channel, *source))
 
 
-_PRODUCT = P.matmul(P.query, P.keys).single_use()
-_SCALED = P.multiply(_PRODUCT, P.factor).single_use()
-_DIVIDED = P.divide(_PRODUCT, P.divisor).single_use()
-
-
-def fuse_attention(
-    query: Value,
-    keys: Value,
-    values: Value,
-    weights: Value,
-    mask: Value | None,
-    factor: Value | None,
-    divisor: Value | None,
-) -> Value | None:
-    over_keys = weights.rank == 4 and weights.axis(weights.node.attrs["axis"]) == 3
-    above, below = (1.0 if v is None else _moderate(v) for v in (factor, divisor))
-    if not (
-        over_keys and above and below and query.shape[:2] == keys.shape[:2] == values.shape[:2]
-    ):
-        return None
-    if query.node.op is ir.elementwise.multiply and (early := _moderate(query.node.operands[1])):
-        query, above = query.node.operands[0], above * early
-    return attention(query, keys, values, mask, scale=above / below)
-
-
-for _scores in (_PRODUCT, _SCALED, _DIVIDED):
-    for _masked in (_scores, P.add(_scores, P.mask).single_use()):
-        _weights = P.softmax(_masked).single_use().named("weights")
-        LAYERS.rule(P.matmul(_weights, P.values))(fuse_attention)
-
-
 @LAYERS.rule(P.matmul(P.x, P.weight))
 def start_linear_layer(x: Value, weight: Value) -> Value | None:
     fits = x.rank == 2 and is_constant(weight)
@@ -182,7 +140,7 @@ def fold_factor(layer: Value, spread: Value) -> Value | None:
     if factor is None:
         return None
     gain, shift = old.attrs["gain"] * factor, old.attrs["shift"] and old.attrs["shift"] * factor
-    return old.value(gain=gain, shift=shift) if _is_moderate(gain, shift) else None
+    return old.value(gain=gain, shift=shift) if is_moderate(gain, shift) else None
 
 
 @_after_a_layer(lambda layer: P.add(layer, P.spread))
@@ -220,7 +178,9 @@ def _fold_activation(name: str) -> None:
     def pattern(value: Value, layer: Pattern) -> Pattern:
         if value is x:
             return layer
-        parts = (pattern(v, layer) if (n := _number(v)) is None else n for v in value.node.operands)
+        parts = (
+            pattern(v, layer) if (n := number_in(v)) is None else n for v in value.node.operands
+        )
         whole = Pattern(value.node.op.name)(*parts)
         return whole if value in graph.outputs else whole.used_at_most(graph.uses[value])
 

@@ -14,6 +14,7 @@ from paddle_bridge.ir.weights import has_weights
 from paddle_bridge.lowering.builtin import BUILTIN
 from paddle_bridge.lowering.library import Library
 
+from .attention import fuse_attention
 from .constants import fold_constants
 from .cross_entropy import fuse_cross_entropy
 from .decompose import decompose
@@ -23,6 +24,7 @@ from .pooling import simplify_pooling
 from .precision import narrow_attention, narrow_products, read_halves
 from .quantization import QUANTIZERS, fold_scales, fuse_quantized_layers
 from .recomputation import recompute
+from .rotary import ROTARY
 from .simplify import simplify
 from .stored_weights import read_weights_as_stored
 
@@ -62,33 +64,16 @@ def _alone(rewrite: Callable[[Graph], Graph]) -> Callable[[Graph, Options], Grap
     return lambda graph, options: rewrite(graph)
 
 
-def _decompose(graph: Graph, options: Options) -> Graph:
-    return decompose(graph, keep=options.has_kernel)
+def _with_kernels(
+    rewrite: Callable[[Graph, Callable[[Node], bool]], Graph],
+) -> Callable[[Graph, Options], Graph]:
+    """Adapts a rewrite that has to know which nodes have a kernel."""
+    return lambda graph, options: rewrite(graph, options.has_kernel)
 
 
 def _decompose_for_layers(graph: Graph, options: Options) -> Graph:
     matched = (*MATCHED_OPS, *QUANTIZERS)
     return decompose(graph, keep=lambda node: node.op in matched or options.has_kernel(node))
-
-
-def _fuse_quantized_layers(graph: Graph, options: Options) -> Graph:
-    return fuse_quantized_layers(graph, options.has_kernel)
-
-
-def _narrow_attention(graph: Graph, options: Options) -> Graph:
-    return narrow_attention(graph, options.has_kernel)
-
-
-def _narrow_products(graph: Graph, options: Options) -> Graph:
-    return narrow_products(graph, options.has_kernel)
-
-
-def _read_halves(graph: Graph, options: Options) -> Graph:
-    return read_halves(graph, options.has_kernel)
-
-
-def _read_weights_as_stored(graph: Graph, options: Options) -> Graph:
-    return read_weights_as_stored(graph, options.has_kernel)
 
 
 PIPELINE = [
@@ -99,20 +84,24 @@ PIPELINE = [
     Pass("decompose", _decompose_for_layers, is_optional=False, needs_weights=True),
     Pass("simplify", _alone(simplify), needs_weights=True),
     Pass("constants", _alone(fold_constants), needs_weights=True),
+    Pass("attention", _with_kernels(fuse_attention)),
     Pass("quantization", _alone(fold_scales), needs_weights=True),
     Pass("layers", _alone(LAYERS), needs_weights=True),
-    Pass("quantization", _fuse_quantized_layers, needs_weights=True),
+    Pass("quantization", _with_kernels(fuse_quantized_layers), needs_weights=True),
     Pass("constants", _alone(fold_constants), needs_weights=True),
-    Pass("narrow_attention", _narrow_attention, is_optional=False, needs_bfloat16=True),
+    Pass(
+        "narrow_attention", _with_kernels(narrow_attention), is_optional=False, needs_bfloat16=True
+    ),
     # From here on, a pattern can match only primitives and fused ops that have a kernel.
-    Pass("decompose", _decompose, is_optional=False),
+    Pass("decompose", _with_kernels(decompose), is_optional=False),
     Pass("simplify", _alone(simplify)),
+    Pass("rotary", _alone(ROTARY)),
     Pass("epilogues", _alone(EPILOGUES)),
-    Pass("decompose", _decompose, is_optional=False),
-    Pass("narrow_products", _narrow_products, is_optional=False, needs_bfloat16=True),
+    Pass("decompose", _with_kernels(decompose), is_optional=False),
+    Pass("narrow_products", _with_kernels(narrow_products), is_optional=False, needs_bfloat16=True),
     Pass("constants", _alone(fold_constants), needs_weights=True, needs_bfloat16=True),
-    Pass("stored_weights", _read_weights_as_stored, needs_weights=True),
-    Pass("read_halves", _read_halves, is_optional=False),
+    Pass("stored_weights", _with_kernels(read_weights_as_stored), needs_weights=True),
+    Pass("read_halves", _with_kernels(read_halves), is_optional=False),
     Pass("recomputation", lambda graph, options: recompute(graph, options.library)),
 ]
 OPTIONAL_PASSES = list(dict.fromkeys(each.name for each in PIPELINE if each.is_optional))

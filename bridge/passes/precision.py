@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from paddle_bridge.ir import DType, Graph, Node, Value, elementwise, fused, sources, views, widened
-from paddle_bridge.ir.fused.inference import attention, conv_layer, linear_layer
+from paddle_bridge.ir.fused.attention import attention
+from paddle_bridge.ir.fused.inference import conv_layer, linear_layer
 
 from .rewrite import Replacement, rewrite
 
@@ -47,7 +48,7 @@ def narrow_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
         if node.op is not attention or node.out.dtype is not DType.float32:
             return None
         query, keys, values = (x.astype(DType.bfloat16) for x in node.operands[:3])
-        new = attention(query, keys, values, node.inputs[3], **node.attrs)
+        new = attention(query, keys, values, *node.inputs[3:], **node.attrs)
         return {"out": widened(new)} if has_kernel(new.node) else None
 
     return rewrite(graph, visit)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from paddle_bridge import ir
 from paddle_bridge.ir import Graph, Node, Value, sources, views
+from paddle_bridge.ir.fused.attention import attention
 from paddle_bridge.ir.graph import exactly
 
 from .pattern import P, Rules
@@ -31,6 +32,11 @@ def merge_reshapes(inner: Value, outer: Value) -> Value:
 @IDENTITIES.rule(P.transpose(P.transpose(P.x).named("inner")).named("outer"))
 def merge_transposes(inner: Value, outer: Value) -> Value:
     return inner.transpose(outer.node.attrs["permutation"])
+
+
+@IDENTITIES.rule(P.attention(P.query, P.keys, P.values, 0, None).named("masked"))
+def drop_mask_of_zeros(query: Value, keys: Value, values: Value, masked: Value) -> Value:
+    return attention(query, keys, values, None, None, **masked.node.attrs)
 
 
 def _fold_uniform(node: Node) -> Replacement | None:

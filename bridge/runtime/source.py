@@ -47,7 +47,7 @@ class InputSpec(NamedTuple):
         )
 
 
-Fallback: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+RunInPaddle: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 class Source(NamedTuple):
@@ -59,7 +59,7 @@ class Source(NamedTuple):
     build: Callable[[Sequence[InputSpec]], Graph]  # raises ValueError for inputs that it declines
     inputs: Sequence[InputSpec]
     # This runs Paddle's own ops on a call's arrays. Without it, the caller has to repeat the call.
-    fallback: Fallback | None = None
+    fallback: RunInPaddle | None = None
     # This says whether an input is in a form of the engine's own, which Paddle could not read.
     reads_private: bool = False
     reference: Reference | None = None  # for FLAGS_bridge_check, which otherwise uses NumPy

@@ -62,7 +62,7 @@ def position_of(weight: Weight) -> int:
 def _as_weight(name: str, frozen: Any, value: Value) -> Weight:
     shape = list(map(dims.estimate, value.shape))
     array = np.frombuffer(frozen, value.dtype.numpy, dims.estimate(value.size)).reshape(shape)
-    return Weight(name, array)
+    return Weight(name, array, frozen.is_trained)
 
 
 def _release(weights: Mapping[Any, Weight], frozen: dict[int, Frozen]) -> None:

@@ -26,7 +26,8 @@ std::optional<Layout> KernelSpec::optional_operand(const std::string& name) cons
 }
 
 void register_kernel(const std::string& name, KernelFactory factory) {
-  factories().emplace(name, factory);
+  if (!factories().emplace(name, factory).second)
+    throw std::logic_error("two kernels are named " + name);
 }
 
 std::unique_ptr<Kernel> make_kernel(const Plan& plan, const Step& step, const DimValues& dims) {

@@ -1,150 +1,173 @@
-// Computes softmax(scale * query @ keys + mask) @ values a few queries at a time, so that the
-// matrix of scores is never stored.
-#include <limits>
-#include <utility>
+// Computes attention for many queries, as in a prompt or an encoder. It packs a head's keys and
+// values, and then takes a block of queries at a time, so the matrix of scores is never stored.
+#include "cpu/attention.h"
 
-#include "core/kernel.h"
-#include "cpu/panels.h"
-#include "cpu/parallel.h"
+#include <cmath>
+#include <utility>
 
 namespace bridge::tiles {
 namespace {
 
-constexpr int64_t kQueriesInTask = 4 * kRows;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int64_t kBlockRows = 4 * kRows;  // which share each panel while it is in the L1 cache
+constexpr int64_t kBlockPositions = 256;   // whose values fit there too
+constexpr float kHidden = -2048;           // a mask at or below this is meant to hide its position
 
-constexpr int64_t padded(int64_t columns) { return round_up(columns, kPanel); }
-
-// Returns one head's matrix of a `[batch, head, row, column]` operand.
-Matrix head_of(const Layout& operand, void* const* operands, int64_t image, int64_t head) {
-  const Dims &shape = operand.shape, &strides = operand.strides;
-  return {static_cast<float*>(operands[operand.slot]) + image * strides[0] + head * strides[1],
-          shape[2], shape[3], strides[2], strides[3]};
-}
-
-// Computes `out[i] = factors[i] * rows[i] @ panels` for the first `height` rows.
-template <int kLanes>
-BRIDGE_INLINE inline void multiply(const float* const* rows, const float* panels, int64_t terms,
-                                   int64_t columns, const float* factors, int64_t height,
-                                   float* out, int64_t stride) {
-  for (int64_t first = 0; first < columns; first += kVectors<kLanes> * kLanes) {
-    with_width<kLanes>(columns - first, [&](auto width) BRIDGE_INLINE {
-      Tile<kLanes, kRows, width> tile;
-      tile.add_products([&](int i, int64_t k) { return rows[i][k]; },
-                        {panels, terms * kPanel, first}, terms);
-      tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
-        if (i < height)
-          tile.store(out + i * stride + first + j, y * factors[i], columns - first - j);
-      });
-    });
-  }
-}
-
-// Replaces a row by `exp(row - max(row))`, and returns its sum. The row is padded with -inf.
-// As in bridge/ir/fused/softmax.py the exponent has a floor, so a wholly masked row is uniform.
-template <int kLanes>
-BRIDGE_INLINE inline float exponentiate(float* row, int64_t length) {
-  using S = Simd<kLanes>;
-  constexpr float kFloor = -64;
-  typename S::Floats sums{}, largest = sums + std::numeric_limits<float>::lowest();
-  for (int64_t j = 0; j < length; j += kLanes) {
-    const auto x = S::load(row + j);
-    largest = x > largest ? x : largest;
-  }
-  const float peak =
-      S::across_lanes(largest, [](auto& a, const auto& b) BRIDGE_INLINE { a = b > a ? b : a; });
-  for (int64_t j = 0; j < length; j += kLanes) {
-    const auto weights = S::exp(S::load(row + j) - peak, kFloor);
-    S::store(row + j, weights);
-    sums += j + kLanes <= length ? weights : S::load(row + j, length - j);
-  }
-  return S::across_lanes(sums, [](auto& a, const auto& b) BRIDGE_INLINE { a += b; });
-}
-
-struct Queries {
-  const Matrix &query, &out;
-  const std::optional<Matrix>& mask;
-  const float *keys, *values;  // in panels
-  float* scores;
-  float scale;
-  int64_t length, begin, end;
-
-  template <int kLanes>
-  BRIDGE_INLINE void run() const {
-    const int64_t stride = padded(length);
-    for (int64_t top = begin; top < end; top += kRows) {
-      const int64_t height = std::min<int64_t>(kRows, end - top);
-      const float *queries[kRows], *weights[kRows];
-      float factors[kRows];
-      for (int64_t i = 0; i < kRows; ++i) {  // spare rows repeat the last
-        queries[i] = query.at(top + std::min(i, height - 1), 0);
-        weights[i] = scores + std::min(i, height - 1) * stride;
-        factors[i] = scale;
-      }
-      multiply<kLanes>(queries, keys, query.columns, stride, factors, height, scores, stride);
-      for (int64_t i = 0; i < height; ++i) {
-        float* row = scores + i * stride;
-        if (mask) {
-          const float* terms = mask->at(top + i, 0);
-          for (int64_t j = 0; j < length; ++j) row[j] += terms[j * mask->across];
-        }
-        std::fill(row + length, row + stride, -kInfinity);
-        factors[i] = 1 / exponentiate<kLanes>(row, length);
-      }
-      multiply<kLanes>(weights, values, length, out.columns, factors, height, out.at(top, 0),
-                       out.down);
-    }
-  }
-};
-
-class Attention : public Kernel {
+class PackedAttention : public Attention {
  public:
-  explicit Attention(const KernelSpec& spec)
-      : query_(spec.operand("query")),
-        keys_(spec.operand("keys")),
-        values_(spec.operand("values")),
-        out_(spec.operand("out")),
-        mask_(spec.optional_operand("mask")),
-        scale_(spec.setting<double>("scale")),
-        length_(keys_.shape[3]),
-        key_floats_(keys_.shape[2] * padded(length_)),
-        value_floats_(length_ * padded(values_.shape[3])),
-        thread_floats_(key_floats_ + value_floats_ + kRows * padded(length_)) {}
+  explicit PackedAttention(const KernelSpec& spec) : Attention(spec) {}
 
   size_t scratch_bytes() const override { return threads_ * thread_floats_ * sizeof(float); }
+  std::string implementation() const override { return "packed"; }
 
   void run(void* const* operands, std::byte* scratch) override {
-    const int64_t heads = out_.shape[1], queries = out_.shape[2];
-    const int64_t parts = ceil_div(queries, kQueriesInTask);
-    share_tasks(out_.shape[0] * heads * parts, product(out_.shape) * length_, [&](Tasks& tasks) {
-      float* keys = reinterpret_cast<float*>(scratch) + tasks.thread() * thread_floats_;
-      float *values = keys + key_floats_, *scores = values + value_floats_;
+    const Split blocks = Split::at_most(kBlockRows, rows_, kRows);
+    share_tasks(groups_ * blocks.parts, product(out_.shape) * length_, [&](Tasks& tasks) {
+      Workspace mine =
+          workspace(reinterpret_cast<float*>(scratch) + tasks.thread() * thread_floats_);
       for (int64_t task, packed = -1; tasks.take(task);) {
-        const int64_t top = task % parts * kQueriesInTask;
-        const auto of = [&](const Layout& operand) {
-          return head_of(operand, operands, task / parts / heads, task / parts % heads);
-        };
-        const bool is_new_head = std::exchange(packed, task / parts) != task / parts;
-        const auto mask = mask_ ? std::optional(of(*mask_)) : std::nullopt;
+        const int64_t number = task / blocks.parts;
+        if (std::exchange(packed, number) != number)
+          vectorised([&](auto lanes)
+                         BRIDGE_INLINE { prepare<lanes>(group(operands, number), mine); });
         vectorised([&](auto lanes) BRIDGE_INLINE {
-          if (is_new_head) pack<lanes>(of(keys_), keys), pack<lanes>(of(values_), values);
-          Queries{of(query_), of(out_), mask,    keys, values,
-                  scores,     scale_,   length_, top,  std::min(top + kQueriesInTask, queries)}
-              .run<lanes>();
+          attend<lanes>(group(operands, number), blocks[task % blocks.parts], mine);
         });
       }
     });
   }
 
  private:
-  const Layout query_, keys_, values_, out_;
-  const std::optional<Layout> mask_;
-  const float scale_;
-  const int64_t length_, key_floats_, value_floats_, thread_floats_;
-  const int threads_ = omp_get_max_threads();
+  struct Workspace {
+    float *keys, *values;  // in panels
+    float* tails;  // for each panel of positions, the values from there on, at the floor's weight
+    float *scores, *sums, *spare;
+    float largest_key;
+  };
+
+  Workspace workspace(float* next) const {
+    const auto take = [&](int64_t floats) { return std::exchange(next, next + floats); };
+    return {take(key_floats_),
+            take(value_floats_),
+            take(tail_floats_),
+            take(kBlockRows * score_stride_),
+            take(kBlockRows * sum_stride_),
+            next,
+            0};
+  }
+
+  template <int kLanes>
+  BRIDGE_INLINE void prepare(const Group& group, Workspace& mine) const {
+    using S = Simd<kLanes>;
+    pack<kLanes>(keys<kLanes>(group, {0, length_}, mine.spare), mine.keys);
+    pack<kLanes>(values<kLanes>(group, {0, length_}, mine.spare), mine.values);
+    if (!may_skip_) return;
+    typename S::Floats largest{}, invalid{};
+    for (int64_t i = 0; i < key_floats_; i += kLanes) {
+      const auto size = S::abs(S::load(mine.keys + i));
+      largest = size > largest ? size : largest;
+      invalid = size != size ? kInfinity : invalid;
+    }
+    mine.largest_key = largest_of<kLanes>(largest + invalid);
+    for (int64_t column = 0; column < sum_stride_; column += kLanes) {
+      typename S::Floats tail{};
+      for (int64_t j = length_ - 1; j >= 0; --j) {
+        tail += S::load(mine.values + in_panels(j, column, length_)) * std::exp(kFloor);
+        if (j % kPanel == 0) S::store(mine.tails + j / kPanel * sum_stride_ + column, tail);
+      }
+    }
+  }
+
+  // Returns how many positions need a score. A causal or padding mask puts the rest at the
+  // softmax's floor whatever their products are, as a bound on those proves.
+  template <int kLanes>
+  BRIDGE_INLINE int64_t reach(const Row& row, float largest_key) const {
+    using S = Simd<kLanes>;
+    typename S::Floats mask, hidden = typename S::Floats{} - kInfinity, sizes{};
+    int64_t first = round_up(length_, kLanes);
+    while (true) {
+      if ((first -= kLanes) < 0) return length_;
+      mask = S::load(row.mask + first, length_ - first);
+      mask = lane_numbers<kLanes>() < static_cast<int32_t>(length_ - first) ? mask : -kInfinity;
+      if (S::any(~(mask <= kHidden))) break;
+      hidden = mask > hidden ? mask : hidden;
+    }
+    for (int64_t k = 0; k < key_width_; k += kLanes)
+      sizes += S::abs(S::load(row.query + k, key_width_ - k));
+    const float bound = sum_of<kLanes>(sizes) * largest_key * std::abs(scale_);
+    const float gap = largest_of<kLanes>(mask) - largest_of<kLanes>(hidden);
+    const bool is_certain = (gap - 3 * bound) * gain_ > -2 * kFloor;  // with room for rounding
+    return is_certain ? std::min(padded(first + kLanes), length_) : length_;
+  }
+
+  template <int kLanes>
+  BRIDGE_INLINE void attend(const Group& group, Range block, const Workspace& mine) const {
+    using S = Simd<kLanes>;
+    const int64_t score_stride = score_stride_, sum_stride = sum_stride_;
+    float *const scores = mine.scores, *const sums = mine.sums;
+    Row rows[kBlockRows];
+    int64_t length = may_skip_ ? 0 : length_;
+    for (int64_t i = block.count - 1; i >= 0; --i) {
+      rows[i] = row(group, block.first + i);
+      if (length < length_) length = std::max(length, reach<kLanes>(rows[i], mine.largest_key));
+    }
+
+    for_each_tile<kLanes>(
+        block.count, length, [&](auto& tile, int64_t top, int64_t left) BRIDGE_INLINE {
+          tile.add_products([&](int i, int64_t k) BRIDGE_INLINE { return rows[top + i].query[k]; },
+                            {mine.keys, key_width_ * kPanel, left}, key_width_);
+          tile.each([&](const auto& y, int i, int j) BRIDGE_INLINE {
+            S::store(scores + (top + i) * score_stride + left + j, y);
+          });
+        });
+
+    float factors[kBlockRows];
+    const float* const tail =
+        length < length_ ? mine.tails + length / kPanel * sum_stride : nullptr;
+    for (int64_t i = 0; i < block.count; ++i) {
+      float* const weights = scores + i * score_stride;
+      const float peak = score<kLanes>(rows[i], {0, length}, weights);
+      const float total = exponentiate<kLanes>(weights, length, peak);
+      if (rounds_weights_) round_weights<kLanes>(weights, length, total);
+      factors[i] = rounds_weights_ ? 1 : 1 / total;
+    }
+
+    for (int64_t first = 0; first < length; first += kBlockPositions) {
+      const int64_t count = std::min(kBlockPositions, length - first);
+      for_each_tile<kLanes>(
+          block.count, value_width_, [&](auto& tile, int64_t top, int64_t left) BRIDGE_INLINE {
+            const float* const weights = scores + top * score_stride + first;
+            tile.add_products([&](int i, int64_t k)
+                                  BRIDGE_INLINE { return weights[i * score_stride + k]; },
+                              {mine.values + first * kPanel, length_ * kPanel, left}, count);
+            tile.each([&](auto& y, int i, int j) BRIDGE_INLINE {
+              float* const sum = sums + (top + i) * sum_stride + left + j;
+              if (first > 0 || tail) y += S::load(first > 0 ? sum : tail + left + j);
+              if (first + count < length) return S::store(sum, y);
+              S::store(rows[top + i].out + left + j, y * factors[top + i], value_width_ - left - j);
+            });
+          });
+    }
+  }
+
+  const bool may_skip_ =
+      mask_ && length_ > 2 * kPanel && !rounds_scores_ && !rounds_weights_ && gain_ > 0;
+  // An odd number of cache lines keeps the rows of scores from competing for one set of the cache.
+  const int64_t score_stride_ = padded(length_) | kPanel, sum_stride_ = padded(value_width_);
+  const int64_t key_floats_ = key_width_ * padded(length_), value_floats_ = length_ * sum_stride_;
+  const int64_t tail_floats_ = may_skip_ ? ceil_div(length_, kPanel) * sum_stride_ : 0;
+  const int64_t thread_floats_ = key_floats_ + value_floats_ + tail_floats_ +
+                                 kBlockRows * (score_stride_ + sum_stride_) + spare_floats(length_);
 };
 
-const Registered<Attention> attention("attention");
+// Packing pays only if enough queries share a head.
+std::unique_ptr<Kernel> attention(const KernelSpec& spec) {
+  const Dims query = spec.operand("query").shape, keys = spec.operand("keys").shape;
+  const int64_t rows = query[1] / keys[1] * query[2];
+  if (query[2] == 1 || (rows <= kBlockRows && keys[3] >= 64)) return streamed_attention(spec);
+  return std::make_unique<PackedAttention>(spec);
+}
+
+const bool registered = (register_kernel("attention", attention), true);
 
 }  // namespace
 }  // namespace bridge::tiles

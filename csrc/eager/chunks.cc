@@ -24,6 +24,7 @@ bool Chunker::cut_before(const Trace& trace, const Kernel& kernel,
   const int64_t others = settings.background_threads, calls = trace.calls.size();
   if (!others || !has_few_rows_ || !weights_ || trace.calls.size() < kFewestCallsInChunk)
     return false;
+  if (is_in_attention_) return false;
   const phi::DenseTensor* const tensor = weight_of(kernel, arguments);
   Memory* const weight = tensor ? Memory::of(*tensor) : nullptr;
   if (!weight || (weights_ < kWeightsInChunk && !weight->starts_chunk)) return false;
@@ -36,9 +37,11 @@ bool Chunker::cut_before(const Trace& trace, const Kernel& kernel,
 
 void Chunker::count(const Kernel& kernel, const Arguments& arguments) {
   if (kernel.makes_image) has_few_rows_ = false;
+  if (kernel.name == "softmax") is_in_attention_ = true;
   if (const phi::DenseTensor* const weight = weight_of(kernel, arguments)) {
     const phi::DenseTensor& x = *arguments.inputs[0];
     weights_ += weight->numel();
+    is_in_attention_ = false;
     // A short prompt does not count, or it would need other code than a long one.
     const int rank = x.dims().size();
     const bool is_one_position = rank < 3 || x.dims()[rank - 2] == 1;

@@ -17,6 +17,9 @@ class Chunker {
  private:
   int64_t weights_ = 0;  // the elements that the trace's products read
   bool has_few_rows_ = true;
+  // Until attention's output is projected, Python still holds its weights and repeated heads, which
+  // a cut would have to store.
+  bool is_in_attention_ = false;
 };
 
 }  // namespace bridge::eager

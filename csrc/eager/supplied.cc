@@ -9,7 +9,7 @@ namespace bridge::eager {
 namespace {
 
 // Holds the supplied kernels of one name.
-class Offer {
+class Supplied {
  public:
   // Keeps the first kernel for each type, so that a special one can precede the general one.
   void add(phi::DataType dtype, phi::Kernel kernel) {
@@ -43,7 +43,7 @@ class Offer {
 };
 
 auto& offers() {
-  static auto& by_kernel = *new std::map<std::string, Offer>;
+  static auto& by_kernel = *new std::map<std::string, Supplied>;
   return by_kernel;
 }
 

@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kAlignment = 64;
 constexpr size_t kSmallestPooled = size_t{64} << 10;  // the heap recycles smaller ones well
 constexpr size_t kLargestWaste = 2;                   // a block serves down to half its size
+constexpr size_t kHeadroom = 8;                       // a block that grows gains an eighth more
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -77,17 +78,30 @@ OutputPool::Block OutputPool::take(size_t bytes) {
   Block block(nullptr, Release{bytes});
   const auto fit = idle_.lower_bound(bytes);
   if (fit != idle_.end() && fit->first <= kLargestWaste * bytes) {
-    idle_bytes_ -= fit->first;
-    block = std::move(idle_.extract(fit).mapped().block);
+    block = take_idle(fit);
   } else {
+    if (fit != idle_.begin() && std::prev(fit)->first >= bytes / kLargestWaste)
+      block = take_idle(std::prev(fit));
     // As sizes change, the pool exceeds the peak that was ever in use by at most a quarter.
     const size_t limit = std::max(most_leased_bytes_, leased_bytes_ + bytes) / 4 * 5;
     while (!idle_.empty() && idle_bytes_ + leased_bytes_ + bytes > limit) drop_oldest();
-    block.reset(new_pages(bytes));
+    block ? grow(block, bytes + bytes / kHeadroom) : block.reset(new_pages(bytes));
   }
   leased_bytes_ += block.get_deleter().mapped_bytes;
   most_leased_bytes_ = std::max(most_leased_bytes_, leased_bytes_);
   return block;
+}
+
+OutputPool::Block OutputPool::take_idle(IdleBlocks::iterator idle) {
+  idle_bytes_ -= idle->first;
+  return std::move(idle_.extract(idle).mapped().block);
+}
+
+void OutputPool::grow(Block& block, size_t bytes) {
+  void* pages = mremap(block.get(), block.get_deleter().mapped_bytes, bytes, MREMAP_MAYMOVE);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  block.release();
+  block = Block(pages, Release{bytes});
 }
 
 void OutputPool::give_back(Block block) {
@@ -101,8 +115,7 @@ void OutputPool::give_back(Block block) {
 void OutputPool::drop_oldest() {
   const auto oldest = std::min_element(
       idle_.begin(), idle_.end(), [](auto& a, auto& b) { return a.second.since < b.second.since; });
-  idle_bytes_ -= oldest->first;
-  idle_.erase(oldest);
+  take_idle(oldest);
 }
 
 }  // namespace bridge

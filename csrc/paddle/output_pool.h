@@ -1,6 +1,7 @@
 // Pools the memory of the tensors that the engine returns. Paddle gives a large tensor's pages back
 // to the system when it dies. Faulting them in again on every step would cost more than most
-// kernels do, so the pool keeps them for the next step.
+// kernels do, so the pool keeps them for the next step. If that needs a little more, as a KV cache
+// does, a block grows and keeps the pages that it has.
 #pragma once
 
 #include <cstdint>
@@ -38,13 +39,16 @@ class OutputPool : public std::enable_shared_from_this<OutputPool> {
     Block block;
     uint64_t since;
   };
+  using IdleBlocks = std::multimap<size_t, Idle>;  // by size
 
   Block take(size_t bytes);
+  Block take_idle(IdleBlocks::iterator idle);
+  static void grow(Block& block, size_t bytes);
   void give_back(Block block);
   void drop_oldest();
 
   std::mutex mutex_;
-  std::multimap<size_t, Idle> idle_;  // by size
+  IdleBlocks idle_;
   size_t idle_bytes_ = 0, leased_bytes_ = 0, most_leased_bytes_ = 0;
   uint64_t clock_ = 0;
 };

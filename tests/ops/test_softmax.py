@@ -34,6 +34,12 @@ CASES = [
     Case("softmax", open_sizes(F.softmax, [1]), normal(4, 37)),
     Case("softmax first axis", partial(F.softmax, axis=0), normal(4, 37)),
     Case("softmax middle axis", open_sizes(partial(F.softmax, axis=-3)), normal(2, 5, 3, 7)),
+    Case(
+        "fused_softmax_mask",
+        paddle.incubate.softmax_mask_fuse,
+        normal(2, 3, 4, 9),
+        normal(2, 1, 4, 9).without_grad(),
+    ),
     Case("softmax float64", F.softmax, normal(4, 9, dtype="float64")),
     Case("softmax of a scalar", F.softmax, normal()),
     Case("softmax of no rows", F.softmax, normal(0, 5)),

@@ -13,7 +13,7 @@ import pytest
 import paddle_bridge
 from paddle_bridge import ir
 from paddle_bridge.ir import WindowGeometry, fused
-from paddle_bridge.ir.fused.inference import attention
+from paddle_bridge.ir.fused.attention import attention
 from paddle_bridge.ir.opaque import OpaqueOp
 from paddle_bridge.runtime.segment import Segment
 
@@ -123,7 +123,7 @@ def of_gpu_paths():
 
     def attend(query, keys, values, mask=None):
         mask = mask and mask.broadcast_to((*query.shape[:3], keys.shape[3]))
-        return attention(query, keys, values, mask, scale=0.25)
+        return attention(query, keys, values, mask, None, scale=0.25)
 
     heads = (2, 3, 21, 16), (2, 3, 16, 37), (2, 3, 37, 24)
     padding = np.zeros((2, 1, 1, 37), "float32")

@@ -20,8 +20,8 @@ from .ctc import CTC
 from .depthwise import DEPTHWISE
 from .half_matmul import HALF_MATMUL
 from .integer import INTEGER
+from .layer import LAYER, QUANTISING
 from .onednn import ONEDNN
-from .packed_conv import PACKED, QUANTISING
 from .scan import SCAN
 from .strips import STRIPS
 from .weight_only import WEIGHT_ONLY
@@ -29,7 +29,7 @@ from .winograd import WINOGRAD
 
 # The order is the priority: the first library that has a kernel for a node runs it.
 LIBRARY = Library(
-    *(INTEGER, DEPTHWISE, WINOGRAD, STRIPS, PACKED, ATTENTION, ONEDNN),
+    *(INTEGER, DEPTHWISE, WINOGRAD, STRIPS, LAYER, ATTENTION, ONEDNN),
     *(HALF_MATMUL, WEIGHT_ONLY, BLAS, SCAN, CTC, APPEND),
 )
 

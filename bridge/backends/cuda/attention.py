@@ -1,9 +1,9 @@
-"""Requests cuDNN's attention for a served model. It has engines for bfloat16 but not float32."""
+"""Requests cuDNN's attention, which has engines for bfloat16 but not float32."""
 
 from paddle_bridge import native
 from paddle_bridge.codegen.memory import Strided
 from paddle_bridge.ir import DType, Node
-from paddle_bridge.ir.fused.inference import attention
+from paddle_bridge.ir.fused.attention import attention
 from paddle_bridge.lowering.library import Operand, Request, heads_side_by_side, row_major
 
 from .support import Format, dense_and_aligned, is_aligned, supports
@@ -23,8 +23,15 @@ def _is_repeated_rows(place: Strided) -> bool:
 @supports(attention)
 def fused_attention(node: Node, layout: Format) -> Request | None:
     """Takes only fixed sizes, as cuDNN compiles for each new one, at 0.4 s a layer."""
-    query, keys, values, mask = node.inputs
+    query, keys, values, mask, visible = node.inputs
     assert query and keys and values
+    if (
+        visible
+        or node.attrs["gain"] != 1
+        or node.attrs["roundings"]
+        or keys.shape[1] != query.shape[1]
+    ):
+        return None
     if query.dtype is not DType.bfloat16 or not all(isinstance(x.size, int) for x in node.operands):
         return None
     if query.shape[-1] not in _FEATURES or values.shape[-1] not in _FEATURES:
@@ -37,6 +44,6 @@ def fused_attention(node: Node, layout: Format) -> Request | None:
         "values": dense_and_aligned(values, heads_side_by_side),
         "mask": mask and Operand(mask, row_major, _is_repeated_rows),
     }
-    settings = {**layout.settings, **node.attrs}
+    settings = {**layout.settings, "scale": node.attrs["scale"]}
     outputs = {"out": dense_and_aligned(node.out, heads_side_by_side)}
     return Request("cudnn.attention", inputs, outputs, {}, settings)

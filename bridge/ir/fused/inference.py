@@ -1,6 +1,6 @@
 """Defines the layers of a served model, each of which can run as one kernel.
 
-Those with constant weights compute `activation(product + bias + residual) * gain + shift`.
+Each has constant weights, and computes `activation(product + bias + residual) * gain + shift`.
 """
 
 from paddle_bridge.ir.fused_op import fused_op
@@ -9,8 +9,7 @@ from paddle_bridge.ir.windows import WindowGeometry
 
 from .convolution import conv
 from .epilogue import ACTIVATIONS
-from .linear import linear, matmul
-from .softmax import softmax
+from .linear import linear
 
 
 @fused_op
@@ -42,19 +41,6 @@ def linear_layer(
     shift: float | None = None,
 ) -> Value:
     return _finish(linear(x, weight, bias), residual, activation, gain, shift)
-
-
-@fused_op
-def attention(
-    query: Value, keys: Value, values: Value, mask: Value | None, *, scale: float
-) -> Value:
-    """Computes attention on `[batch, head, row, column]` operands, where each key is a column.
-
-    The result has the type of the values, even if that is bfloat16.
-    """
-    scores = matmul(query, keys) * scale
-    weights = softmax(scores if mask is None else scores + mask, axis=-1)
-    return matmul(weights, values).astype(values.dtype)
 
 
 def _finish(

@@ -1,7 +1,7 @@
 """Reads an image with PaddleOCR-VL's own code from `paddlex`, with random weights and 2 + 2 layers.
 
-The other sizes are the published ones, except the vocabulary. A step generates 16 tokens, and returns
-their sum times their score, so that runs can be compared.
+The other sizes are the published ones, except the vocabulary. A step generates 16 tokens, and
+returns their sum times their score, so that runs can be compared.
 """
 
 import os

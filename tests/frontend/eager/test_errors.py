@@ -100,7 +100,7 @@ def test_ctrl_c_arrives_as_itself(delay):
             trainer = Trainer()
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                while True:
+                for _ in range(20_000):  # far more than fit in the delay
                     trainer.step()
             losses = [trainer.step() for _ in range(8)]
     finally:

@@ -23,7 +23,7 @@ from paddle_bridge.partition.records import (
     variables,
 )
 from paddle_bridge.runtime.segment import Segment
-from paddle_bridge.runtime.source import Fallback, InputSpec
+from paddle_bridge.runtime.source import InputSpec, RunInPaddle
 
 from . import adapter
 from .subprogram import OldSubprogram
@@ -286,7 +286,7 @@ class OldBlock:
     def reference(self, cluster: Cluster) -> None:
         return None
 
-    def fallback(self, cluster: Cluster) -> Fallback:
+    def fallback(self, cluster: Cluster) -> RunInPaddle:
         subprogram = OldSubprogram(
             [None if v is NO_INPUT else self._names[v] for v in cluster.inputs],
             *([self._names[v] for v in vs] for vs in (cluster.state, cluster.outputs)),

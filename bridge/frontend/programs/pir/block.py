@@ -13,7 +13,7 @@ from paddle_bridge.frontend.interop import engine_op
 from paddle_bridge.frontend.interop.internals import c_ops, pir
 from paddle_bridge.partition.records import NO_INPUT, Block, Cluster, OpRecord, Role, Variable
 from paddle_bridge.runtime.segment import Segment
-from paddle_bridge.runtime.source import Fallback, InputSpec
+from paddle_bridge.runtime.source import InputSpec, RunInPaddle
 
 from .program import editing
 from .reader import PirReader
@@ -36,7 +36,7 @@ class PirBlock(PirReader):
     def inherit(self, constant: OpRecord, variable: Variable) -> None:
         self._ops[replace(constant, position=-1, outputs={"out": variable})] = []
 
-    def fallback(self, cluster: Cluster) -> Fallback:
+    def fallback(self, cluster: Cluster) -> RunInPaddle:
         last = {variable.storage: variable for op in cluster.ops for variable in op.writes}
         wanted = [last[variable.storage] for variable in cluster.outputs + cluster.state]
         return PirSubprogram(self, cluster, wanted).fallback

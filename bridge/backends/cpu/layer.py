@@ -14,7 +14,7 @@ from paddle_bridge.lowering.library import Library, Operand, Request, dense
 from .onednn.support import is_float32
 from .operands import anywhere, pixels, with_epilogue
 
-PACKED = Library()
+LAYER = Library()
 QUANTISING = Library()  # comes first under FLAGS_bridge_precision=int8
 
 MAX_WINDOW = 64  # the kernel keeps one bit for each position in the window
@@ -24,7 +24,7 @@ GROUP = 64  # the terms that share a scale, as in `csrc/cpu/formats.h`
 _POINTWISE = WindowGeometry((1, 1), (1, 1), (0, 0), (0, 0))
 
 
-@PACKED.supports(conv_layer, linear_layer)
+@LAYER.supports(conv_layer, linear_layer)
 def layer(node: Node) -> Request | None:
     x, weight, *_ = node.operands
     window, channels = weight.shape[2:] or (1, 1), x.shape[1]
@@ -43,7 +43,7 @@ def layer(node: Node) -> Request | None:
     return with_epilogue("layer", node, source, Operand(weight), sizes)
 
 
-@PACKED.supports(stored_layer)
+@LAYER.supports(stored_layer)
 def product(node: Node) -> Request | None:
     """Requests a product whose weight the kernel reads in the form that it was stored in."""
     x, weight, _, _, scales = (*node.inputs, None)[:5]
