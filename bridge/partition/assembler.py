@@ -22,7 +22,8 @@ from paddle_bridge.ops.registry import require
 from paddle_bridge.runtime.routine import Code, Instruction
 from paddle_bridge.runtime.source import InputSpec
 
-from .control_flow import ASSIGN, LITERALS, SELECT, Flow, Region, is_read
+from .bodies import ASSIGN, LITERALS, SELECT, is_read
+from .control_flow import Flow, Region
 from .liveness import with_dying
 from .loop_bodies import assign_in_place, split_invariants
 from .partitioner import DENIED, is_denied
@@ -55,6 +56,18 @@ class Piece(NamedTuple):
 class Assembly(NamedTuple):
     code: Code
     pieces: Sequence[Piece]
+
+    def changed_operands(self) -> list[int]:
+        """Returns the positions of the inputs and state that the routine may change."""
+        written = {register for each in self.code.instructions for register in each.writes}
+        for call, piece in zip(self.code.calls, self.pieces, strict=True):
+            written.update(call.reads[position] for position in changed_inputs(piece.graph))
+        return [i for i, register in enumerate(self.code.operands) if register in written]
+
+
+def changed_inputs(graph: Graph) -> list[int]:
+    """Returns the positions of the updates, less those that only declare one, as batch norm may."""
+    return [i for i, new in graph.updates.items() if new is not graph.inputs[i]]
 
 
 def assemble(

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
+from typing import TypeAlias
 
 from .records import NO_INPUT, Cluster, OpRecord, Role, Variable
+
+# This maps a storage to all that may share its memory, if there are others.
+Names: TypeAlias = Mapping[Variable, Collection[Variable]]
 
 _RANDOM = re.compile(
     "bernoulli|binomial|_center_sample|dirichlet|dropout|exponential|gaussian|gumbel|multinomial"
@@ -15,14 +19,14 @@ _RANDOM = re.compile(
 
 
 def partition(
-    records: Sequence[OpRecord], offloaded: Container[OpRecord]
+    records: Sequence[OpRecord], offloaded: Container[OpRecord], names: Names | None = None
 ) -> list[OpRecord | Cluster]:
     """Groups the offloaded ops into clusters, and returns a valid order for the whole program.
 
     Paddle's own ops keep their order among themselves.
     """
     phases: defaultdict[int, list[OpRecord]] = defaultdict(list)
-    for record, phase in _phases(records, offloaded).items():
+    for record, phase in _phases(records, offloaded, names or {}).items():
         phases[phase].append(record)
     order: list[OpRecord | Cluster] = []
     for phase in sorted(phases):
@@ -31,7 +35,9 @@ def partition(
     return order
 
 
-def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict[OpRecord, int]:
+def _phases(
+    records: Sequence[OpRecord], offloaded: Container[OpRecord], names: Names
+) -> dict[OpRecord, int]:
     """Assigns each op the earliest phase it can run in: even for Paddle, odd for the engine."""
     phases: dict[OpRecord, int] = {}
     written: defaultdict[Variable, int] = defaultdict(int)
@@ -39,6 +45,8 @@ def _phases(records: Sequence[OpRecord], offloaded: Container[OpRecord]) -> dict
     latest_fallback = latest_draw = 0
     for record in records:
         reads, writes = ([v.storage for v in vs] for vs in (record.reads, record.writes))
+        if record not in offloaded:  # Paddle may run any op in place, blind to the other names
+            writes += [name for storage in reads for name in names.get(storage, ())]
         phase = max([0, *(written[v] for v in (*reads, *writes)), *(read[v] for v in writes)])
         draws = _may_draw(record)
         phase = max(phase, latest_draw * draws)

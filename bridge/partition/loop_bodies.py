@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 from paddle_bridge.runtime.source import InputSpec
 
-from .control_flow import ASSIGN, Region, is_read
+from .bodies import ASSIGN, is_read
+from .control_flow import Region
 from .records import OpRecord, Role, Variable
 
 # These cost nothing once they are fused into their readers, which also see through them.

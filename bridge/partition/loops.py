@@ -16,8 +16,10 @@ from paddle_bridge.ir import Graph
 from paddle_bridge.lowering.library import Library
 from paddle_bridge.ops.registry import require
 
+from .aliasing import CONFLICT, Aliases
 from .assembler import LIST_OPS, Assembly, assemble
-from .control_flow import Body, is_control_flow, is_list, read_flow, restore_constants
+from .bodies import Body, is_control_flow, is_list
+from .control_flow import read_flow, restore_constants
 from .partitioner import Partitioner, is_denied
 from .records import Block, Cluster, OpRecord
 
@@ -30,22 +32,24 @@ class Partitioned(NamedTuple):
 
 
 def partition_block(
-    block: Block, settings: Settings, library: Library, is_body: bool
+    block: Block, aliases: Aliases, settings: Settings, library: Library, is_body: bool
 ) -> Partitioned:
     """Partitions the block. Each loop that is left to Paddle has the cause added to its reason."""
     loops = [r for r in block.records if r.name == "while" and is_control_flow(r)]
     # A GPU would have to send each iteration's tensors back and forth, and gain nothing.
     if settings.device != "cpu" or not isinstance(block, Body) or is_denied("while", settings):
         loops = []
+    for record in aliases.conflicts:
+        record.unsupported_reason = record.unsupported_reason or CONFLICT
     while loops:
         try:
             with _undone_on_failure(block.records):
-                return _with_loops(block, loops, settings, library, is_body)
+                return _with_loops(block, aliases, loops, settings, library, is_body)
         except _LoopsDeclined as declined:
             for loop in declined.loops:
                 loop.unsupported_reason = f"{loop.unsupported_reason} ({declined})"
                 loops.remove(loop)
-    partitioner = Partitioner(block.records, settings, is_body)
+    partitioner = Partitioner(block.records, settings, is_body, names=aliases.names)
     return Partitioned(partitioner, *partitioner.run(library), {})
 
 
@@ -78,16 +82,22 @@ def _undone_on_failure(records: Sequence[OpRecord]) -> Iterator[None]:
 
 
 def _with_loops(
-    block: Block, loops: Sequence[OpRecord], settings: Settings, library: Library, is_body: bool
+    block: Block,
+    aliases: Aliases,
+    loops: Sequence[OpRecord],
+    settings: Settings,
+    library: Library,
+    is_body: bool,
 ) -> Partitioned:
     records, flows = block.records, {}
     for loop in loops:
         with _blaming([loop]):
-            flows[loop] = read_flow(loop, records)
+            flows[loop] = read_flow(loop, aliases)
+            require(not aliases.is_party_to_conflict(loop, flows[loop].results), CONFLICT)
     restore_constants(records, flows)
     with_lists = [loop for loop in loops if any(map(is_list, loop.reads))]
     list_ops = [record for record in records if with_lists and record.name in LIST_OPS]
-    partitioner = Partitioner(records, settings, is_body, driven={*loops, *list_ops})
+    partitioner = Partitioner(records, settings, is_body, {*loops, *list_ops}, aliases.names)
     order, graphs = partitioner.run(library)
 
     routines = {}

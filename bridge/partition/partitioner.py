@@ -13,7 +13,7 @@ from paddle_bridge.lowering.library import Library
 from paddle_bridge.passes.pipeline import OPTIONAL_PASSES
 from paddle_bridge.runtime.source import InputSpec
 
-from .clusters import partition
+from .clusters import Names, partition
 from .fed_sizes import fed_sizes
 from .private_results import separated
 from .records import Cluster, OpRecord, Role, Variable
@@ -30,6 +30,7 @@ class Partitioner:
 
     After `run`, `declined` holds the reason for each fallback. The `driven` ops are the control
     flow that the engine runs. They need no translator, and their clusters get no graph.
+    `names` say which tensors may share memory.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class Partitioner:
         settings: Settings,
         is_body: bool,
         driven: Collection[OpRecord] = (),
+        names: Names | None = None,
     ) -> None:
         self.records, self.settings, self._is_body = records, settings, is_body
-        self._driven = set(driven)
+        self._driven, self._names = set(driven), names
         self.constants = constants_of(records)
         self.declined: dict[OpRecord, str] = {}
         self._fed = self._fed_sizes({v.storage for record in driven for v in record.writes})
@@ -61,7 +63,7 @@ class Partitioner:
             if reasons := separated(self.records, offloaded):
                 self.declined.update(reasons)
                 continue
-            order = partition(self.records, offloaded)
+            order = partition(self.records, offloaded, self._names)
             clusters = [
                 item
                 for item in order

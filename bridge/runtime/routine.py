@@ -40,6 +40,15 @@ class Code(NamedTuple):
     outputs: Sequence[int]
     nested_ops: Sequence[str]  # for the report
 
+    @property
+    def operands(self) -> list[int]:
+        return [*self.inputs, *self.state]
+
+    @property
+    def calls(self) -> list[Instruction]:
+        """Lists the instructions that call a segment. Each segment has one, in the same order."""
+        return [instruction for instruction in self.instructions if instruction.op == "call"]
+
     def to_native(self, native: ModuleType) -> Any:
         return native.Code(
             [native.Instruction(getattr(native.Opcode, op), *x) for op, *x in self.instructions],
@@ -81,25 +90,20 @@ class Routine(Segment):
     """A routine stands for a cluster that has control flow. Only its inner segments have plans."""
 
     def __init__(
-        self, code: Code, segments: Sequence[InnerSegment], backend: Backend, settings: Settings
-    ) -> None:
-        super().__init__(Source(_no_graph, inputs=()), backend, settings)
-        self._code, self._segments = code, segments
-        dispatchers = [segment.dispatcher for segment in segments]
-        self.dispatcher = backend.native.Routine(code.to_native(backend.native), dispatchers)
-
-    @classmethod
-    def compiled(
-        cls,
+        self,
         code: Code,
-        pieces: Sequence[tuple[Source, Graph]],
+        segments: Sequence[Segment],
         backend: Backend,
         settings: Settings,
-    ) -> Routine:
-        segments = [InnerSegment(source, backend, settings) for source, _ in pieces]
-        for segment, (_, graph) in zip(segments, pieces, strict=True):
-            segment.compile(graph)
-        return cls(code, segments, backend, settings)
+        weights: Sequence[int] = (),
+        general: Routine | None = None,
+    ) -> None:
+        """Takes the positions of the operands that may be frozen, or the routine it specialises."""
+        super().__init__(Source(_no_graph, inputs=(), weights=weights), backend, settings)
+        self.code, self.segments = code, segments
+        native = general.dispatcher if general else code.to_native(backend.native)
+        self.dispatcher = backend.native.Routine(native, [each.dispatcher for each in segments])
+        self.variants = [variant for segment in segments for variant in segment.variants]
 
     @classmethod
     def restored(cls, saved: SavedRoutine, backend: Backend, settings: Settings) -> Routine:
@@ -109,9 +113,9 @@ class Routine(Segment):
         return cls(saved.code, segments, backend, settings)
 
     def saved(self) -> SavedRoutine:  # type: ignore[override]
-        return SavedRoutine(self._code, [segment.saved() for segment in self._segments])
+        return SavedRoutine(self.code, [segment.saved() for segment in self.segments])
 
     def entry(self, ops: Sequence[str]) -> SegmentEntry:
         """Adds the ops inside the control flow to `ops`, which are those outside it."""
-        usage = RoutineUsage(self, [each.usage for each in self._segments], self.dispatcher.runs)
-        return SegmentEntry([*ops, *self._code.nested_ops], usage)
+        usage = RoutineUsage(self, [each.usage for each in self.segments], self.dispatcher.runs)
+        return SegmentEntry([*ops, *self.code.nested_ops], usage)

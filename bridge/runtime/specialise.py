@@ -13,6 +13,7 @@ from paddle_bridge.diagnostics.case import substituted
 from paddle_bridge.ir import Graph, Value, dims
 from paddle_bridge.ir.weights import Weight
 
+from .routine import Routine
 from .segment import Segment
 from .source import InputSpec
 
@@ -29,16 +30,19 @@ class Frozen(Protocol):
 
 def specialised(segment: Segment, frozen: Mapping[int, Frozen]) -> Segment:
     """Compiles a segment for calls whose inputs at these positions hold these bytes."""
+    if isinstance(segment, Routine):
+        return _specialised_routine(segment, frozen)
     source, weights = segment.source, dict[tuple[int, Any], Weight]()
+    held = dict(frozen)
 
     def constant(position: int, value: Value) -> Value:
         if (key := (position, value.type)) not in weights:
-            weights[key] = _as_weight(f"{_PREFIX}{position}", frozen[position], value)
+            weights[key] = _as_weight(f"{_PREFIX}{position}", held[position], value)
         return weights[key].as_value()
 
     def build(specs: Sequence[InputSpec]) -> Graph:
         graph = source.build(specs)
-        inputs = {position: graph.inputs[position] for position in frozen}
+        inputs = {position: graph.inputs[position] for position in held}
         fixed = {
             value: constant(position, value)
             for position, value in inputs.items()
@@ -48,10 +52,22 @@ def specialised(segment: Segment, frozen: Mapping[int, Frozen]) -> Segment:
         updates = {i: new for i, new in graph.updates.items() if new is not graph.inputs[i]}
         return substituted(replace(graph, updates=updates), fixed)
 
-    copy = Segment(source._replace(build=build), segment.backend, segment.settings, segment.usage)
-    weakref.finalize(copy, _release, weights, frozen := dict(frozen)).atexit = False
+    copy = segment.__class__(
+        source._replace(build=build), segment.backend, segment.settings, segment.usage
+    )
+    weakref.finalize(copy, _release, weights, held).atexit = False
     copy.compile(build(source.inputs))
     return copy
+
+
+def _specialised_routine(routine: Routine, frozen: Mapping[int, Frozen]) -> Routine:
+    """Specialises each segment that reads a weight, and shares the others."""
+    code, segments = routine.code, []
+    by_register = {code.operands[position]: weight for position, weight in frozen.items()}
+    for call, segment in zip(code.calls, routine.segments, strict=True):
+        read = {i: by_register[each] for i, each in enumerate(call.reads) if each in by_register}
+        segments.append(specialised(segment, read) if read else segment)
+    return Routine(code, segments, routine.backend, routine.settings, general=routine)
 
 
 def position_of(weight: Weight) -> int:

@@ -124,6 +124,11 @@ class Machine {
       std::for_each(code_.state.begin(), code_.state.end(), give);
       return;
     }
+    // One that was assigned another's memory has to be read before that is overwritten.
+    for (size_t i = 0; i < code_.state.size(); ++i) {
+      SharedValue& state = registers_[code_.state[i]];
+      if (!state->memory && state->tensor.data != lent[i].data) state = heap_.copy(state->tensor);
+    }
     for (size_t id : code_.state) {
       if (void* const own = lent++->data; own != tensor(id).data) copy_elements(own, tensor(id));
     }
@@ -154,7 +159,7 @@ void Routine::run(const std::vector<Tensor>& inputs, const AllocateOutput& alloc
                   const DrawMask& draw, bool op_by_op) {
   const Executable::CountedAsOneRun counted;
   Machine(code_, segments_, draw, op_by_op).run(inputs, allocate);
-  ++runs_;
+  ++*runs_;
 }
 
 }  // namespace bridge

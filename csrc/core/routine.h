@@ -51,6 +51,9 @@ class Routine : public Runnable {
   using Segments = std::vector<std::shared_ptr<Runnable>>;
 
   Routine(Code code, Segments segments) : code_(std::move(code)), segments_(std::move(segments)) {}
+  // Makes a specialisation, which calls other segments. The two count their runs together.
+  Routine(const Routine& general, Segments segments)
+      : code_(general.code_), segments_(std::move(segments)), runs_(general.runs_) {}
 
   void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate, const DrawMask& draw,
            bool op_by_op) override;
@@ -59,12 +62,12 @@ class Routine : public Runnable {
     return false;
   }
 
-  int64_t runs() const { return runs_; }
+  int64_t runs() const { return *runs_; }
 
  private:
   const Code code_;
   const Segments segments_;
-  std::atomic<int64_t> runs_ = 0;
+  const std::shared_ptr<std::atomic<int64_t>> runs_ = std::make_shared<std::atomic<int64_t>>(0);
 };
 
 }  // namespace bridge

@@ -1,5 +1,7 @@
 #include "paddle/tensors.h"
 
+#include <algorithm>
+
 #include "eager/host.h"
 #include "eager/settings.h"
 #include "paddle/common/flags.h"
@@ -83,8 +85,12 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
                                         size_t first_state) const {
   std::vector<Tensor> inputs;
   std::vector<eager::Holder> held;
-  // Only a segment that leaves its declared state unchanged has weights: see `Source.weights`.
-  if (specialisations_) first_state = operands.size();
+  // A weight is never changed, even where it is declared as state: see `Source.weights`.
+  const auto is_updated = [&](size_t position) {
+    if (position < first_state || !specialisations_) return position >= first_state;
+    const std::vector<size_t>& weights = specialisations_->positions;
+    return std::find(weights.begin(), weights.end(), position) == weights.end();
+  };
   inputs.reserve(operands.size());
   for (paddle::Tensor& operand : operands) {
     if (!operand.defined()) continue;
@@ -93,7 +99,7 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
         throw std::invalid_argument("an input is not in the host's memory");
       }
       if (!dense(operand).meta().is_contiguous()) {
-        if (inputs.size() >= first_state) {
+        if (is_updated(inputs.size())) {
           throw std::invalid_argument("a tensor that is updated in place must be contiguous");
         }
         operand = operand.contiguous();
@@ -101,9 +107,9 @@ std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
     }
     phi::DenseTensor& tensor = dense(operand);
     const bool has_data = tensor.initialized() && tensor.numel() > 0;
-    void* const data = !has_data                      ? nullptr
-                       : inputs.size() >= first_state ? to_update(tensor)
-                                                      : to_read(tensor, held);
+    void* const data = !has_data                   ? nullptr
+                       : is_updated(inputs.size()) ? to_update(tensor)
+                                                   : to_read(tensor, held);
     inputs.push_back({data, from_paddle(tensor.dtype()), common::vectorize(tensor.dims())});
   }
 

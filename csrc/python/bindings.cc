@@ -113,8 +113,11 @@ py::capsule as_capsule(const std::shared_ptr<T>& runnable) {
 // Releases the GIL once, as each of its segments would otherwise wait to get it back.
 class RoutineWithoutGil : public Routine {
  public:
-  RoutineWithoutGil(Code code, const std::vector<std::shared_ptr<Dispatcher>>& segments)
-      : Routine(std::move(code), {segments.begin(), segments.end()}) {}
+  using Dispatchers = std::vector<std::shared_ptr<Dispatcher>>;
+
+  template <typename CodeOrRoutine>
+  RoutineWithoutGil(const CodeOrRoutine& code, const Dispatchers& segments)
+      : Routine(code, {segments.begin(), segments.end()}) {}
 
   void run(const std::vector<Tensor>& inputs, const AllocateOutput& allocate, const DrawMask& draw,
            bool op_by_op) override {
@@ -141,7 +144,8 @@ void bind_routine(py::module_& module) {
   py::class_<Code>(module, "Code", kLocal)
       .def(py::init<std::vector<Instruction>, std::vector<Literal>, size_t, Ids, Ids, Ids>());
   py::class_<RoutineWithoutGil, std::shared_ptr<RoutineWithoutGil>>(module, "Routine", kLocal)
-      .def(py::init<Code, std::vector<std::shared_ptr<Dispatcher>>>())
+      .def(py::init<const Code&, RoutineWithoutGil::Dispatchers>())
+      .def(py::init<const RoutineWithoutGil&, RoutineWithoutGil::Dispatchers>())
       .def("runs", &Routine::runs)
       .def("capsule", as_capsule<RoutineWithoutGil>);
 }

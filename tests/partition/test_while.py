@@ -175,7 +175,7 @@ def test_invariant_work_is_done_once_and_not_at_all_without_iterations():
         return while_loop(lambda i, _: i < n, step, [counter(), x.sum([0, 1])])
 
     with compiled_variants() as compiled:
-        agrees(build, {"n": 0})
+        agrees(build, {"n": 0}, deny="frozen_weights")
     runs = {
         origin.op: variant.executable.statistics().runs
         for variant in compiled
@@ -230,17 +230,6 @@ def test_a_loop_overwrites_tensors_that_are_read_after_it(steps):
             for pair in zip(session.run(), expected, strict=True):
                 assert_close(*pair)
     assert_close(*session.state().values(), weight)
-
-
-def test_a_tensor_that_is_overwritten_under_one_of_two_names_stays_with_paddle():
-    def build(x, n):
-        def step(i, y, twin):
-            y = paddle._C_ops.scale_(y, 2.0, 0.0, True)
-            return i + 1, y, y
-
-        return while_loop(lambda i, *_: i < n, step, [counter(), x * 2, x * 3])
-
-    assert "under another name" in dict(agrees(build, strict=False).fallbacks)["while"]
 
 
 def test_lists_are_written_read_and_joined():

@@ -14,7 +14,7 @@ from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.compiling import compiling
 from paddle_bridge.frontend.interop.freezing import NAME, Freezer
 from paddle_bridge.frontend.interop.parameters import all_parameters
-from paddle_bridge.ir import Graph
+from paddle_bridge.ir import DType, Graph
 from paddle_bridge.partition.partitioner import DENIED
 from paddle_bridge.passes.pipeline import CORRECTING_PASSES
 from paddle_bridge.runtime.compiler import Compiler
@@ -144,7 +144,12 @@ def _weights(request: Any, trace: Trace, settings: Settings) -> dict[int, Frozen
     if not (has_layer and request.may_have_weights) or NAME in settings.deny:
         return {}
     # A kernel cannot tell a parameter from an input that happens to be fed again.
-    return dict(request.freeze(all_parameters()))
+    weights: dict[int, Frozen | None] = request.freeze(all_parameters())
+    # A model that widens its own 8-bit weights does so to save memory, which folding would undo.
+    casts = (call.views[0] for call in trace.calls if call.name == "cast")
+    widened = {view.buffer for view in casts if view and DType(view.dtype).itemsize == 1}
+    inputs = [number for number, buffer in enumerate(trace.buffers) if buffer.is_input]
+    return {at: weight for at, weight in weights.items() if inputs[at] not in widened}
 
 
 def _compiled(

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from paddle_bridge.flags import Settings
 from paddle_bridge.runtime.limits import allowed_memory
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.specialise import Frozen, specialised
@@ -29,7 +30,7 @@ BACKOFF = 8  # multiplies the patience when a specialisation goes stale before i
 # Small weights gain little in a call. These count the bytes of weights that all calls have read.
 BYTES_WORTH_COMPILING, BYTES_TO_PAY_OFF = 32 << 20, 16 << 30
 MAX_SPECIALISATIONS = 128  # of one segment, which many layers may share
-SHARE_OF_MEMORY = 1 / 4  # that frozen weights may take, as their packed copies take as much again
+SHARE_OF_MEMORY = 1 / 4  # that frozen weights may take, beside their packed copies
 
 _freezers: weakref.WeakValueDictionary[int, Freezer] = weakref.WeakValueDictionary()
 _ids = itertools.count()
@@ -112,6 +113,12 @@ class Freezer:
     def _wait_for(self, calls: int) -> None:
         self._patience = max(self._patience, min(calls, MOST_PATIENCE))
         self.native.set_patience(self._patience)
+
+
+def watch(parameters: Sequence[Any], settings: Settings) -> None:
+    """Puts the barrier on parameters. It is too late once a program's scope shares their memory."""
+    if settings.eager and NAME not in settings.deny:
+        importlib.import_module("paddle_bridge._engine_op").recorder.adopt(parameters)
 
 
 def _any_trained(weights: Iterable[Frozen | None]) -> bool:

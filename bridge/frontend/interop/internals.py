@@ -97,7 +97,7 @@ mode_guard = Members("paddle.base.framework", "_dygraph_guard")
 pir_serial = Members("paddle.base.core", "deserialize_pir_program serialize_pir_program")
 pir_executor = Members("paddle.base.core", "Job Plan StandaloneExecutor")
 fetch_list = Members("paddle.base.core:FetchList", "_move_to_list")
-c_ops = Members("paddle._C_ops", "_run_custom_op assign full full_int_array set_value")
+c_ops = Members("paddle._C_ops", "_run_custom_op assign full full_int_array set_value share_data")
 pir_ops = Members(
     "paddle._pir_ops",
     "assign cast data fake_channel_wise_dequantize_max_abs fake_dequantize_max_abs fetch full",

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from paddle_bridge.diagnostics.entries import Fallback, Part
 from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.source_lines import source_line
-from paddle_bridge.ir import Graph
-from paddle_bridge.partition.assembler import Piece
+from paddle_bridge.partition.aliasing import Aliases
+from paddle_bridge.partition.assembler import Piece, changed_inputs
 from paddle_bridge.partition.loops import Partitioned, partition_block
 from paddle_bridge.partition.outline import parts_of
 from paddle_bridge.partition.private_results import private_results
-from paddle_bridge.partition.records import Block, Cluster, OpRecord, Role, Variable
+from paddle_bridge.partition.records import Block, Cluster, OpRecord, Role
 from paddle_bridge.partition.translate import build_graph
 from paddle_bridge.runtime.compiler import Compiler
-from paddle_bridge.runtime.routine import Routine
+from paddle_bridge.runtime.routine import InnerSegment, Routine
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import Source
 
@@ -51,9 +51,9 @@ def _offload(top: Block, compute: Sequence[OpRecord], compiler: Compiler, veto: 
     segments: dict[Cluster, Segment] = {}
     fallbacks: list[Fallback] = []
     parts: Sequence[Part] = ()
-    for block in (blocks := [top]):
+    for block, aliases in (blocks := [(top, Aliases(top))]):
         library = compiler.backend.options.device_library
-        partitioned = partition_block(block, compiler.settings, library, is_body=block is not top)
+        partitioned = partition_block(block, aliases, compiler.settings, library, block is not top)
         partitioner, order = partitioned.partitioner, partitioned.order
         declined = {r: partitioner.declined[r] for r in block.records if r in partitioner.declined}
         if reason := veto(partitioner.declined):
@@ -66,7 +66,8 @@ def _offload(top: Block, compute: Sequence[OpRecord], compiler: Compiler, veto: 
             block.rewrite(order, compiled)
             parts = parts_of(order) if block is top else parts
         entered = [record for record in declined if record.bodies]
-        blocks += [read() for record in entered for read in record.bodies]
+        bodies = ((record, read()) for record in entered for read in record.bodies)
+        blocks += [(body, aliases.inside(record, body)) for record, body in bodies]
         fallbacks += _fallbacks(declined, entered)
     return Offloaded(segments, fallbacks, parts)
 
@@ -74,11 +75,14 @@ def _offload(top: Block, compute: Sequence[OpRecord], compiler: Compiler, veto: 
 def _compile(
     block: Block, cluster: Cluster, partitioned: Partitioned, compiler: Compiler
 ) -> Segment:
-    settings, partitioner = compiler.settings, partitioned.partitioner
+    settings, backend, partitioner = compiler.settings, compiler.backend, partitioned.partitioner
     if cluster in partitioned.routines:
-        code, pieces = partitioned.routines[cluster]
-        sources = [(_source(piece, settings), piece.graph) for piece in pieces]
-        return Routine.compiled(code, sources, compiler.backend, settings)
+        assembly = partitioned.routines[cluster]
+        segments = [InnerSegment(_source(p, settings), backend, settings) for p in assembly.pieces]
+        for segment, piece in zip(segments, assembly.pieces, strict=True):
+            segment.compile(piece.graph)
+        weights = _weights(cluster, assembly.changed_operands())
+        return Routine(assembly.code, segments, backend, settings, weights)
     build = functools.partial(build_graph, cluster, partitioner.constants)
     piece = Piece(block, cluster, build, partitioner.specs(cluster), partitioned.graphs[cluster])
     return compiler.segment(_source(piece, settings), piece.graph)
@@ -95,20 +99,16 @@ def _source(piece: Piece, settings: Settings) -> Source:
         fallback=block.fallback(cluster),
         reads_private=any(variable.storage in private for variable in cluster.inputs),
         reference=block.reference(cluster) if has_reference else None,
-        weights=[]
-        if _trains(cluster, piece.graph)
-        else _persistent(cluster.inputs + cluster.state),
+        weights=_weights(cluster, changed_inputs(piece.graph)),
     )
 
 
-def _trains(cluster: Cluster, graph: Graph) -> bool:
-    """Says whether the cluster computes a gradient or changes any state."""
-    changes = any(new is not graph.inputs[i] for i, new in graph.updates.items())
-    return changes or any("_grad" in op.name for op in cluster.ops)
-
-
-def _persistent(variables: Sequence[Variable]) -> list[int]:
-    return [i for i, variable in enumerate(variables) if variable.storage.persistent]
+def _weights(cluster: Cluster, changed: Collection[int]) -> list[int]:
+    """Returns the positions of the cluster's parameters, unless it trains them."""
+    operands = enumerate(cluster.inputs + cluster.state)
+    persistent = [i for i, variable in operands if variable.storage.persistent]
+    trains = any(i in changed for i in persistent) or any("_grad" in op.name for op in cluster.ops)
+    return [] if trains else persistent
 
 
 def _fallbacks(

@@ -13,6 +13,7 @@ import paddle
 from paddle_bridge.diagnostics.entries import PROGRAMS, Fallback, ProgramEntry
 from paddle_bridge.errors import Declined
 from paddle_bridge.flags import Settings
+from paddle_bridge.frontend.interop import freezing
 from paddle_bridge.frontend.interop.compiling import compiling
 from paddle_bridge.frontend.interop.engine_op import Tensor
 from paddle_bridge.frontend.interop.internals import (
@@ -100,7 +101,7 @@ class _Rewritten:
     """Runs private copies of the forward and backward programs, with engine ops, in Paddle."""
 
     def __init__(self, layer: Any, stock: Runner, settings: Settings) -> None:
-        self._stock, self._twin = stock, copy.copy(layer)
+        self._stock, self._twin, self._settings = stock, copy.copy(layer), settings
         for name, member in vars(type(layer)).items():
             if isinstance(member, functools.cached_property) and name != "origin_runnable_program":
                 vars(self._twin).pop(name, None)
@@ -124,6 +125,7 @@ class _Rewritten:
     ) -> list[Tensor]:
         if not self._segments:
             return self._stock(layer, inputs, parameters, attributes)
+        freezing.watch(parameters, self._settings)
         return self._stock(self._twin, inputs, parameters, self._attributes)
 
 

@@ -184,6 +184,19 @@ def test_small_weights_are_not_worth_a_second_compilation(saved, monkeypatch):
     assert activity.segments[0]["variants"] == 1
 
 
+def test_weights_that_a_model_widens_itself_stay_in_8_bits():
+    def scenario():
+        codes = paddle.base.framework.EagerParamBase([256, 256], "int8", trainable=False)
+        codes.get_tensor().set(np.eye(256, dtype="int8"), paddle.CPUPlace())
+        linear = paddle.nn.Linear(256, 256)
+        return calls(
+            lambda x: linear(x @ (codes.astype("float32") / 2)).tanh(), 5, X.reshape(-1, 256)
+        )
+
+    kernels = dygraph.assert_same_as_paddle(scenario).kernels
+    assert kernels.count("layer") == 1 and "loop" in kernels
+
+
 def test_nothing_is_frozen_if_denied_or_if_memory_is_short(monkeypatch):
     def kernels(**options):
         return dygraph.assert_same_as_paddle(lambda: calls(network(), 5), **options).kernels

@@ -1,5 +1,6 @@
 """The bodies of a served model's `if` and `while`."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -128,6 +129,26 @@ def test_a_heavy_fallback_in_a_body_hands_the_model_back(tmp_path):
         assert_matches(net, create(files), np.abs(normal(2, 3, 9, 9)))
     assert activity.engine_runs == 0
     assert all("for its conv2d" in why or "inside" in why for _, why in activity.fallbacks)
+
+
+def test_a_value_that_is_used_outside_its_loop_hands_the_model_back(tmp_path):
+    """Paddle exports such a program without complaint. Rewriting it would abort the process."""
+    linear = nn.Linear(80, 80)
+
+    def forward(x):
+        leaked = []
+
+        def step(i, y):
+            leaked.append(linear(y))
+            return i + 1, leaked[0].tanh()
+
+        _, y = while_loop(lambda i, _: i < 2, step, [paddle.zeros([], "int64"), x])
+        return y + leaked[0]
+
+    files, activity = save(Net(forward, linear), tmp_path, [-1, 80]), Activity()
+    with paddle_bridge.enable(), contextlib.suppress(ValueError, RuntimeError):  # Paddle's refusal
+        create(files)
+    assert "used outside its block" in dict(activity.fallbacks)["create_predictor"]
 
 
 def test_a_loop_in_the_old_format(tmp_path):

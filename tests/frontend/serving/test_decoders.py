@@ -9,9 +9,10 @@ import pytest
 from paddle import nn
 from paddle.nn import functional as F
 
+from paddle_bridge.frontend.interop import freezing
 from support.graphs import assert_close
-from support.programs import bridged
-from support.serving import assert_matches, create, normal, run, save
+from support.programs import bridged, static_mode
+from support.serving import assert_matches, batch_norm, create, normal, run, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:Return results from different branches")
 STEPS, TOKENS = 9, 5
@@ -137,3 +138,56 @@ def test_a_loop_overwrites_the_callers_tensor():
         total = paddle.jit.to_static(double_rows, full_graph=True)(x, paddle.to_tensor(3))
     assert "while" in activity.ran and total == 21
     np.testing.assert_array_equal(x[:, 0], [2, 2, 2, 1])
+
+
+class ImageDecoder(TableDecoder):
+    """Its batch norm declares that it overwrites its statistics, and its counter is state."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2D(3, 8, 3), batch_norm(8))
+
+    def forward(self, x):
+        return super().forward(self.stem(x).flatten(2).transpose([0, 2, 1]).abs() + 3)
+
+
+@mock.patch.object(freezing, "BYTES_WORTH_COMPILING", 0)
+def test_a_loaded_decoder_has_its_weights_packed_until_they_change(tmp_path):
+    save(ImageDecoder(), tmp_path, [-1, 3, 6, 6])
+    x = paddle.to_tensor(normal(2, 3, 6, 6))
+
+    @paddle.no_grad()
+    def results():
+        (model := paddle.jit.load(str(tmp_path / "inference"))).eval()
+        before = [model(x)[0].numpy() for _ in range(7)]
+        for parameter in model.parameters():
+            parameter.scale_(1.25)
+        return [*before, model(x)[0].numpy()]
+
+    expected = results()
+    with bridged() as activity:
+        for pair in zip(results(), expected, strict=True):
+            assert_close(*pair)
+    [routine] = (segment for segment in activity.segments if "while" in segment["ops"])
+    assert routine["runs"] == 8 and "layer" in activity.kernels
+
+
+@mock.patch.object(freezing, "BYTES_WORTH_COMPILING", 0)
+def test_a_loaded_program_has_its_weights_packed_until_they_change(tmp_path):
+    path = str(save(TableDecoder(), tmp_path, [-1, -1, 8])[0].with_suffix(""))
+
+    def results():
+        with static_mode(), paddle.static.scope_guard(scope := paddle.static.Scope()):
+            executor = paddle.static.Executor()
+            program, [name], fetches = paddle.static.load_inference_model(path, executor)
+            before = [executor.run(program, {name: x}, fetches)[0] for x in INPUTS * 2]
+            for parameter in program.global_block().all_parameters():
+                tensor = scope.find_var(parameter.name).get_tensor()
+                tensor.set(np.array(tensor) * 1.25, paddle.CPUPlace())
+            return [*before, executor.run(program, {name: INPUTS[0]}, fetches)[0]]
+
+    expected = results()
+    with bridged() as activity:
+        for pair in zip(results(), expected, strict=True):
+            assert_close(*pair)
+    assert activity.engine_runs == 7 and "layer" in activity.kernels

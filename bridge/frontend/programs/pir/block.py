@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import paddle
 
 from paddle_bridge.frontend.interop import engine_op
 from paddle_bridge.frontend.interop.internals import c_ops, pir
+from paddle_bridge.partition.aliasing import Aliases
 from paddle_bridge.partition.records import NO_INPUT, Block, Cluster, OpRecord, Role, Variable
 from paddle_bridge.runtime.segment import Segment
 from paddle_bridge.runtime.source import InputSpec, RunInPaddle
@@ -48,6 +49,8 @@ class PirBlock(PirReader):
         self, order: Sequence[OpRecord | Cluster], segments: Mapping[Cluster, Segment]
     ) -> None:
         combines = {op.id() for op in self._combines}
+        has_loop = any(isinstance(item, OpRecord) and item.name == "while" for item in order)
+        written = Aliases(self).overwritten_memory() if has_loop else frozenset()
         with editing(self._program):
             for item in order:
                 if isinstance(item, Cluster):
@@ -61,17 +64,20 @@ class PirBlock(PirReader):
                         self._block.move_op_to_block_end(producer)
                 for op in self._ops[item]:
                     self._block.move_op_to_block_end(op)
-            self._protect_start_values(order)
+            self._protect_start_values(order, written)
         if (last := self._original_order[-1]).name() == "cf.yield":
             self._block.move_op_to_block_end(last)
         self._remove_replaced(
             [op for c in segments for record in c.ops for op in self._ops[record]]
         )
 
-    def _protect_start_values(self, order: Sequence[OpRecord | Cluster]) -> None:
-        """Gives a loop its own copy of each start value that is read after it.
+    def _protect_start_values(
+        self, order: Sequence[OpRecord | Cluster], written: Container[Variable]
+    ) -> None:
+        """Gives a loop its own tensor for each start value that is read after it.
 
-        A `while` frees any operand that has one reader left, assuming that it is that reader.
+        A `while` frees any operand that has one reader left, assuming that it is that reader. The
+        tensor is a copy, which Paddle is free to recycle, unless a write has to show in both.
         """
         read_later: set[Variable] = set()
         for item in reversed(order):
@@ -82,9 +88,10 @@ class PirBlock(PirReader):
                 pir.set_insertion_point(op)
                 for operand in op.operands()[1:]:
                     start = self.variable(operand.source())
-                    is_copied = start and start.storage in read_later and not start.persistent
-                    if is_copied and operand.source().is_dense_tensor_type():
-                        operand.set_source(c_ops.assign(operand.source()))
+                    is_at_risk = start and start.storage in read_later and not start.persistent
+                    if start and is_at_risk and operand.source().is_dense_tensor_type():
+                        make = c_ops.share_data if start.storage in written else c_ops.assign
+                        operand.set_source(make(operand.source()))
             read_later.update(variable.storage for variable in item.reads)
 
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from paddle_bridge.errors import Declined
 from paddle_bridge.frontend.interop.internals import core, pir_analysis
 from paddle_bridge.ir.weights import Weight
-from paddle_bridge.partition.control_flow import STAYS_WITH_PADDLE
+from paddle_bridge.partition.bodies import STAYS_WITH_PADDLE
 from paddle_bridge.partition.records import (
     PADDLE_TYPES,
     Block,
@@ -82,6 +83,7 @@ class PirReader:
         self._by_name: dict[str, Variable] = {}
         self._ops: dict[OpRecord, list[Any]] = {}  # each op, and the splits of its results
         self._splits: set[int] = set()
+        self._nested: set[int] = set()  # the ops in its bodies
         self._combines = []
         self._unsupported_reason: str | None = None  # set if an op hides the block's dataflow
         self.captured: dict[Variable | None, Variable] = {}  # by their storage in `outer`
@@ -123,6 +125,9 @@ class PirReader:
         if not value.initialized():
             return None
         if value.hash() not in self._slots:  # an argument of this block, or a value from outside
+            # Paddle exports such programs, if a loop overwrites a layer's buffer.
+            if (maker := value.get_defining_op()) and maker.id() in self._nested:
+                raise Declined(f"the result of a {_short_name(maker)} is used outside its block")
             outside = self._outer and self._outer.slot(value)
             storage = outside.storage if isinstance(outside, Variable) else None
             variable = self._declare(value, self.captured.get(storage))
@@ -175,6 +180,7 @@ class PirReader:
         """Reads control flow or an unknown op, which is assumed to overwrite all that it sees."""
         nested = list(nested_ops(op))
         if nested:
+            self._nested.update(inner.id() for inner in nested)
             operands += map(self.slot, pir_analysis.get_used_external_value(op))
             record.nested = [_short_name(inner) for inner in nested if _role(inner) is Role.COMPUTE]
         if op.name() in _CONTROL_FLOW:

@@ -165,7 +165,19 @@ def branch(x, positive, otherwise):
     return result
 
 
+def yielded_twice(x):
+    """Overwrites one of two variables that were assigned one tensor, which copies it in this IR."""
+
+    def step(i, a, b):
+        op("scale", {"X": a}, {"Out": a}, scale=0.5, bias=1.0)
+        return [i + 1, *[wave(wave(a) + b)] * 2]
+
+    start = [paddle.zeros([1], "int64"), x + 1, x + 2]
+    return static.nn.while_loop(lambda i, *_: i < 3, step, start)[2]
+
+
 CONTROL_FLOW = {
+    "a tensor yielded twice": yielded_twice,
     "loop": lambda x: repeat(3, wave, x + 1),
     "no turns": lambda x: repeat(0, wave, x + 1),
     "branches": lambda x: branch(x, wave, lambda x: wave(-x) * 2),
