@@ -1,9 +1,8 @@
 """Translates the products of `paddle.nn.quant`, whose weights are in 8 or 4 bits."""
 
 from paddle_bridge import ir
-from paddle_bridge.ir import DType, Value, elementwise, fused
+from paddle_bridge.ir import DType, Value
 from paddle_bridge.ir.fused.stored_weights import BAND, dequantised, weight_only_matmul
-from paddle_bridge.ir.weights import Folded, is_constant
 
 from .registry import require, translates
 
@@ -12,7 +11,7 @@ _ROW_MAJOR_ARCH, _ANY_ARCH = 70, 0
 
 
 def _matrix(weight: Value, scales: Value, dtype: str, arch: int, group_size: int) -> Value:
-    """Returns the weight in float32. A constant is folded, so that passes see an ordinary one."""
+    """Returns the weight in float32."""
     require(dtype in _BITS and group_size in (-1, 64, 128), "its attributes are not supported")
     require(weight.dtype is DType.int8 and weight.rank == 2, "the weight is no matrix of int8")
     rows, terms = weight.shape
@@ -25,11 +24,9 @@ def _matrix(weight: Value, scales: Value, dtype: str, arch: int, group_size: int
     groups = ((terms + group_size - 1) // group_size,) if group_size > 0 else ()
     scales = ir.with_shape(scales, (*groups, columns), "the weight's scale")
     require(scales.dtype is DType.float32, f"the scales are {scales.dtype}")
-    matrix = dequantised(
+    return dequantised(
         weight, scales, bits=_BITS[dtype], group_size=group_size, is_interleaved=is_interleaved
     )
-    stored = scales.node.operands[0] if scales.node.op is elementwise.CAST else scales
-    return Folded(matrix).as_value() if is_constant(weight) and is_constant(stored) else matrix
 
 
 @translates("weight_only_linear")
@@ -44,13 +41,9 @@ def weight_only_linear(
     group_size: int,
 ) -> Value:
     require(x.dtype is DType.float32, f"the input is {x.dtype}")
-    # A trace has "int8" as a type, and "int4" as a string.
-    matrix = _matrix(weight, weight_scale, str(weight_dtype), arch, group_size)
+    matrix = _matrix(weight, weight_scale, weight_dtype, arch, group_size)
     rows = x.reshape((-1, x.shape[-1]))
-    if is_constant(matrix):
-        out = fused.matmul(rows, matrix)
-    else:
-        out = weight_only_matmul(rows, *matrix.node.operands, **matrix.node.attrs)
+    out = weight_only_matmul(rows, *matrix.node.operands, **matrix.node.attrs)
     if bias:
         out += ir.with_shape(bias, matrix.shape[1:], "the bias")
     return out.reshape((*x.shape[:-1], matrix.shape[1]))

@@ -44,12 +44,9 @@ class Case(NamedTuple):
         """Says whether rounding-sized errors in the inputs are enough to change the results."""
         if any(value.dtype.is_half for value in self.graph.uses):  # each rounding amplifies them
             return True
-        rng = np.random.default_rng(0)
-        jittered = [
-            np.asarray(a * rng.normal(1, JITTER, a.shape), a.dtype) if a.dtype.kind == "f" else a
-            for a in self.inputs
-        ]
-        return bool(mismatch(defined_results(self.graph, jittered), self.expected))
+        # A value next to a quantiser's tie tips only one way, so the same errors get both signs.
+        jittered = (_jittered(self.inputs, size) for size in (JITTER, -JITTER))
+        return any(mismatch(defined_results(self.graph, x), self.expected) for x in jittered)
 
     def diagnose(self, backend: Backend) -> str | None:
         """Returns what is wrong and which stage is to blame, or None if the engine is right."""
@@ -84,6 +81,14 @@ class Case(NamedTuple):
             expect(len(expected) == results, "the expected results do not fit the graph")
             weights = [range(len(inputs))[position] for position in document["weights"]]
             return Case(graph, inputs, expected, weights)
+
+
+def _jittered(arrays: Sequence[Array], size: float) -> list[Array]:
+    noise = np.random.default_rng(0).standard_normal
+    return [
+        np.asarray(a * (1 + size * noise(a.shape)), a.dtype) if a.dtype.kind == "f" else a
+        for a in arrays
+    ]
 
 
 def _encode(array: Array) -> dict[str, Any]:

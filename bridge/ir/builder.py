@@ -1,13 +1,12 @@
 """Collects the side effects of building a graph: guards, checks and random masks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from . import dims
 from .dims import Dim
 from .graph import Draw, Value, expect
+from .scoped import Scoped
 
 
 @dataclass
@@ -25,14 +24,9 @@ _builder: ContextVar[Builder] = ContextVar("builder")
 current_builder = _builder.get
 
 
-@contextmanager
-def building() -> Iterator[Builder]:
+def building() -> Scoped[Builder]:
     """Makes a new builder the current one for the block."""
-    token = _builder.set(Builder())
-    try:
-        yield _builder.get()
-    finally:
-        _builder.reset(token)
+    return Scoped(_builder, Builder())
 
 
 def assume_nonnegative(dim: Dim, problem: str) -> None:

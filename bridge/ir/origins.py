@@ -1,9 +1,9 @@
 """Tracks each node's provenance: the Paddle ops that it came from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
+
+from .scoped import Scoped
 
 _OPTIMIZERS = {
     *("adadelta", "adagrad", "adam", "adamax", "adamw"),
@@ -30,11 +30,6 @@ _origins: ContextVar[tuple[Origin, ...]] = ContextVar("origins", default=())
 current_origins = _origins.get
 
 
-@contextmanager
-def originating_from(origins: tuple[Origin, ...]) -> Iterator[None]:
+def originating_from(origins: tuple[Origin, ...]) -> Scoped[tuple[Origin, ...]]:
     """Gives these origins to every node that is made in the block."""
-    token = _origins.set(origins)
-    try:
-        yield
-    finally:
-        _origins.reset(token)
+    return Scoped(_origins, origins)

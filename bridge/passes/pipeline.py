@@ -26,7 +26,7 @@ from .quantization import QUANTIZERS, fold_scales, fuse_quantized_layers
 from .recomputation import recompute
 from .rotary import ROTARY
 from .simplify import simplify
-from .stored_weights import read_weights_as_stored
+from .stored_weights import fold_codes, read_weights_as_stored
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ PIPELINE = [
     # These see every fused op that the translators made.
     Pass("hand_written_loss", _alone(fuse_cross_entropy), corrects_paddle=True),
     Pass("pooling", _alone(simplify_pooling)),
+    Pass("stored_weights", _alone(fold_codes), needs_weights=True),
     # With constant weights, only fused ops that have a kernel or are in MATCHED_OPS get further.
     Pass("decompose", _decompose_for_layers, is_optional=False, needs_weights=True),
     Pass("simplify", _alone(simplify), needs_weights=True),

@@ -1,20 +1,37 @@
-"""Undoes the constant folding that would keep a second, or a wider, copy of a weight in memory.
+"""Keeps weights in the form that they are stored in, with no second or wider copy in memory.
 
-Earlier passes see every weight as a float32 constant. Folding is lazy, so none has been computed.
+The passes between these two see every weight as a float32 constant. Folding is lazy, so none has
+been computed when it is undone.
 """
 
 from collections import Counter
 from collections.abc import Callable
 
-from paddle_bridge.ir import DType, Graph, Node, Value, dims, elementwise, primitives, views
+from paddle_bridge.ir import DType, Graph, Node, Value, dims, elementwise, fused, primitives, views
 from paddle_bridge.ir.fused.inference import conv_layer, linear_layer
-from paddle_bridge.ir.fused.stored_weights import dequantised, stored_layer
+from paddle_bridge.ir.fused.stored_weights import dequantised, stored_layer, weight_only_matmul
 from paddle_bridge.ir.weights import Folded, is_constant
 
 from .rewrite import Replacement, rewrite
 
 LARGE = 1 << 16  # with fewer elements, a weight is better widened once than on every run
 _MOVES = (views.RESHAPE, views.TRANSPOSE, primitives.CONCAT)
+
+
+def fold_codes(graph: Graph) -> Graph:
+    """Makes an ordinary constant of each matrix whose weight-only codes and scales are constant."""
+
+    def visit(node: Node, _: Counter[Value]) -> Replacement | None:
+        if node.op not in (dequantised, weight_only_matmul):
+            return None
+        *rows, codes, scales = node.operands
+        stored = scales.node.operands[0] if scales.node.op is elementwise.CAST else scales
+        if not (is_constant(codes) and is_constant(stored)):
+            return None
+        matrix = Folded(dequantised(codes, scales, **node.attrs)).as_value()
+        return {"out": fused.matmul(rows[0], matrix) if rows else matrix}
+
+    return rewrite(graph, visit)
 
 
 def read_weights_as_stored(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:

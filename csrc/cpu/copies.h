@@ -23,8 +23,8 @@ std::shared_ptr<const void> find_or_make_copy(
     const Sources& sources, std::any recipe, const std::function<bool(const std::any&)>& is_same,
     const std::function<std::shared_ptr<const void>()>& make);
 
-// Returns what `make` makes of the sources, which have to outlive it. The recipe holds all else
-// that the copy depends on.
+// Returns what `make` makes of the sources, which must outlive it and never change. The recipe
+// holds all else that the copy depends on.
 template <typename Copy, typename Recipe, typename Make>
 std::shared_ptr<const Copy> shared_copy(const Sources& sources, const Recipe& recipe,
                                         const Make& make) {
@@ -35,9 +35,5 @@ std::shared_ptr<const Copy> shared_copy(const Sources& sources, const Recipe& re
   return std::static_pointer_cast<const Copy>(
       find_or_make_copy(sources, recipe, is_same, std::cref(make)));
 }
-
-// Stops sharing the copies of any part of these bytes that has been overwritten since. A plan for
-// the old contents may still hold such a copy when one for the new contents is loaded.
-void forget_stale_copies(std::string_view bytes);
 
 }  // namespace bridge

@@ -5,6 +5,9 @@
 namespace bridge::tiles {
 namespace {
 
+// VNNI for 8 lanes needs binutils 2.36, which is newer than what GCC 10 comes with.
+constexpr int kFewestVnniLanes = __GNUC__ >= 11 ? 8 : 16;
+
 // Provides the arithmetic on vectors of groups. As in simd.h, the instructions are assembly.
 template <int kLanes, Terms kTerms, bool kVnni>
 struct Groups {
@@ -113,7 +116,7 @@ BRIDGE_INLINE inline void with_height(int64_t rows, const Body& body) {
 template <Terms kTerms, bool kVnni>
 void multiply_as(const GroupedProduct& p) {
   vectorised([&](auto lanes) BRIDGE_INLINE {
-    using G = Groups<lanes, kTerms, kVnni && lanes != 4>;
+    using G = Groups<lanes, kTerms, kVnni && lanes >= kFewestVnniLanes>;
     constexpr int64_t kStrip = kVectors<lanes> * lanes;
     const int64_t groups = p.pieces.size() * p.groups, tiles = ceil_div(p.row_count, kRows);
     const int64_t tallest = ceil_div(p.row_count, tiles);
@@ -139,6 +142,7 @@ void multiply_as(const GroupedProduct& p) {
 bool has_vnni() {
   using dnnl::cpu_isa;
   static const bool has =
+      native_lanes() >= kFewestVnniLanes &&
       onednn::has(native_lanes() == 16 ? cpu_isa::avx512_core_vnni : cpu_isa::avx2_vnni);
   return has;
 }

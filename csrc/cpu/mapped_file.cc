@@ -43,8 +43,6 @@ MappedFile::~MappedFile() {
   munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
-bool is_mapped(std::string_view bytes) { return !mapping_of(bytes).empty(); }
-
 void release_pages(std::string_view bytes) {
   const std::string_view mapping = mapping_of(bytes);
   if (mapping.empty()) return;

@@ -19,9 +19,6 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-// Says whether the bytes lie in a `MappedFile`.
-bool is_mapped(std::string_view bytes);
-
 // Gives up the memory of bytes that are mapped. Reading them brings them back.
 void release_pages(std::string_view bytes);
 

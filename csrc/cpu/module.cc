@@ -2,7 +2,6 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
-#include "cpu/copies.h"
 #include "cpu/device.h"
 #include "cpu/machine_code.h"
 #include "cpu/mapped_file.h"
@@ -33,8 +32,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("cpu_signature", &bridge::cpu_signature);
   module.def("load_machine_code", &bridge::load_machine_code, py::arg("object"), py::arg("entry"));
   module.def("release_pages", [](const py::array& x) { bridge::release_pages(bytes_of(x)); });
-  module.def("forget_stale_copies",
-             [](const py::array& x) { bridge::forget_stale_copies(bytes_of(x)); });
   py::class_<bridge::MappedFile>(module, "MappedFile", py::buffer_protocol())
       .def(py::init<int, size_t>(), py::arg("descriptor"), py::arg("size"))
       .def_buffer(buffer_of);

@@ -86,7 +86,8 @@ py::tuple describe(const Trace& trace, const Signature& signature) {
     const py::list views = described(call.views), extras = described(call.extras);
     py::list attributes;
     for (const phi::Attribute& attribute : call.attributes) {
-      attributes.append(py::make_tuple(paddle::visit(AsPython(), attribute), *start++));
+      const bool is_type = paddle::get_if<phi::DataType>(&attribute);
+      attributes.append(py::make_tuple(paddle::visit(AsPython(), attribute), *start++, is_type));
     }
     calls.append(py::make_tuple(call.kernel->name, call.kind, views,
                                 std::vector(call.slots.begin(), call.slots.end()), extras,

@@ -12,6 +12,12 @@ using phi::DenseTensor;
 // Tensors this small are shapes, axes and rates, which Paddle itself is likely to read next.
 constexpr int64_t kTinyElements = 8;
 
+// Token ids and their masks never count as tiny, or a short prompt would need code of its own.
+bool is_tiny(const DenseTensor& tensor) {
+  const bool may_be_tokens = tensor.dims().size() >= 2 && tensor.dtype() == DataType::INT64;
+  return tensor.numel() <= kTinyElements && !may_be_tokens;
+}
+
 bool is_supported(const DenseTensor& tensor) {
   switch (tensor.dtype()) {
     case DataType::FLOAT32:
@@ -67,8 +73,7 @@ std::optional<Reason> why_unsupported(const Kernel& kernel, const Arguments& arg
       !std::all_of(attributes.begin(), attributes.end(), [](auto& a) { return is_supported(a); })) {
     return Reason::kType;
   }
-  int64_t largest = 0;
-  bool is_small_write = false;
+  bool is_all_tiny = true, is_small_write = false;
   for (const DenseTensor* input : arguments.inputs) {
     if (!input) continue;
     const int64_t elements = input->numel();
@@ -77,11 +82,11 @@ std::optional<Reason> why_unsupported(const Kernel& kernel, const Arguments& arg
     if (elements <= 0) return Reason::kTiny;
     if (!is_supported(*input) || (has_bytes(input) && !is_within_its_memory(*input)))
       return Reason::kType;
-    largest = std::max(largest, elements);
+    is_all_tiny &= is_tiny(*input);
   }
   for (const DenseTensor* output : arguments.outputs) {
     if (!output) continue;
-    largest = std::max(largest, output->numel());
+    is_all_tiny &= is_tiny(*output);
     if (!has_bytes(output)) continue;
     const Memory* const memory = Memory::of(*output);
     if (!memory || memory->is_exposed()) return Reason::kSharedMemory;
@@ -94,7 +99,7 @@ std::optional<Reason> why_unsupported(const Kernel& kernel, const Arguments& arg
   }
   if (settings.ignores_costs) return std::nullopt;
   if (is_small_write) return Reason::kSmallWrite;
-  if (largest <= kTinyElements && !conflicts(arguments)) return Reason::kTiny;
+  if (is_all_tiny && !conflicts(arguments)) return Reason::kTiny;
   return std::nullopt;
 }
 

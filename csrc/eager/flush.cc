@@ -76,7 +76,7 @@ bool Recorder::finish_if_compiled(const Signature& signature) {
   if (outcome == Outcome::kRefused) return false;
   if (outcome != Outcome::kLaunched) {
     conclude(trace_, outcome);
-    release(take_trace());
+    retire_trace();
   }
   return true;
 }
@@ -143,6 +143,7 @@ void Recorder::launch(Launched chunk) {
 
 // Waits for the worker. Only a flush does, so what is recorded never depends on its speed.
 void Recorder::collect_launched() {
+  release(std::exchange(finished_chunk_, {}));
   if (!launched_) return;
   worker_->wait();
   auto& [trace, signature, variant, code, outcome] = *launched_;
@@ -170,7 +171,18 @@ void Recorder::run_in_paddle(Trace& trace, Reason reason) {
 
 void Recorder::finish_in_paddle(Reason reason) {
   run_in_paddle(trace_, reason);
-  release(take_trace());
+  retire_trace();
+}
+
+// Ends the trace being recorded, which has run. A chunk stays marked as if it had been launched, or
+// the next would be recorded differently once this one is compiled.
+void Recorder::retire_trace() {
+  Trace trace = take_trace();
+  if (trace.is_chunk) {
+    finished_chunk_ = std::move(trace);
+  } else {
+    release(trace);
+  }
 }
 
 Trace Recorder::take_trace() {

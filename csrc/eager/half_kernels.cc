@@ -55,33 +55,22 @@ const Names kReplaced = {"add_n",
                          "trilinear_interp",
                          "trilinear_interp_grad"};
 
-// These read no element, so the float32 kernel serves as it is.
-const Names kUntyped = {"depend", "is_empty", "shadow_output", "shape", "share_data"};
+// These never interpret an element as float32, so that kernel serves as it is.
+const Names kUntyped = {"coalesce_tensor", "depend", "is_empty",
+                        "shadow_output",   "shape",  "share_data"};
 
 // These would not mean the same on a float32 copy: they deal in bits, memory, files or peers.
-const Names kUnsuited = {"all_gather",
-                         "all_reduce",
-                         "all_to_all",
-                         "as_complex",
-                         "broadcast",
-                         "c_concat",
-                         "c_identity",
-                         "c_scatter",
-                         "c_split",
-                         "check_memory_continue",
-                         "coalesce_tensor",
-                         "global_gather",
-                         "global_scatter",
-                         "load",
-                         "mp_allreduce_sum",
-                         "nextafter",
-                         "p_recv",
-                         "p_send",
-                         "partial_allgather",
-                         "partial_recv",
-                         "partial_send",
-                         "reduce",
-                         "reduce_scatter"};
+const Names kUnsuited = {"all_gather",    "all_reduce",
+                         "all_to_all",    "as_complex",
+                         "broadcast",     "c_concat",
+                         "c_identity",    "c_scatter",
+                         "c_split",       "check_memory_continue",
+                         "global_gather", "global_scatter",
+                         "load",          "mp_allreduce_sum",
+                         "nextafter",     "p_recv",
+                         "p_send",        "partial_allgather",
+                         "partial_recv",  "partial_send",
+                         "reduce",        "reduce_scatter"};
 
 // These take parameters first, and their last results are the master weights, if there are any.
 const Names kOptimizers = {

@@ -72,6 +72,7 @@ struct Kernel {
   bool makes_image = false;     // its first result is channels-last in the engine
   bool writes_a_part = false;   // it updates part of a tensor in place, far cheaper than a copy
   bool is_gradient = false;
+  bool is_optimizer = false;
 
   // Checks the data on which the kernel could fail. See `indices.h`.
   Indices (*check_indices)(const Kernel&, const Arguments&) = nullptr;

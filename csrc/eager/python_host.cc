@@ -73,6 +73,7 @@ std::string users_line() {
 }
 
 void classify(const Kernel& described) {
+  if (!callbacks) return;  // a supplied kernel is called even if the recorder is not installed
   with_python([&] {
     std::vector<bool> lists;
     for (const auto* slots : {&described.inputs, &described.outputs}) {
@@ -92,6 +93,7 @@ void classify(const Kernel& described) {
     kernel.makes_image = answer.attr("makes_image").cast<bool>();
     kernel.writes_a_part = answer.attr("writes_a_part").cast<bool>();
     kernel.is_gradient = answer.attr("is_gradient").cast<bool>();
+    kernel.is_optimizer = answer.attr("is_optimizer").cast<bool>();
     kernel.is_classified = true;
   });
 }

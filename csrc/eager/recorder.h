@@ -90,6 +90,7 @@ class Recorder {
   void postpone(Miss& miss, const std::string& line);
   void run_in_paddle(Trace& trace, Reason reason);
   void finish_in_paddle(Reason reason);
+  void retire_trace();
   Trace take_trace();
   void release(const Trace& trace);
 
@@ -103,6 +104,7 @@ class Recorder {
   Chunker chunker_;
   Worker* worker_ = nullptr;
   std::optional<Launched> launched_;  // the chunk that the worker has
+  Trace finished_chunk_;              // or the one that ran in the foreground instead
   int flushes_until_spinning_ = 0;
 
   // These hold the work that waits for a safe point.

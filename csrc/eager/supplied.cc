@@ -36,6 +36,8 @@ class Supplied {
     table.swap(*other_);
   }
 
+  void forget_other() { other_.reset(); }
+
  private:
   std::map<phi::KernelKey, phi::Kernel> absent_;  // ours at first, and then those that ours replace
   std::vector<phi::KernelKey> keys_;
@@ -65,6 +67,10 @@ void offer_supplied_kernels(bool is_wanted) {
     has_been_offered ? offer.toggle(table) : offer.make_first(name, table);
   }
   has_been_offered = true;
+}
+
+void note_changed_table() {
+  for (auto& [name, offer] : offers()) offer.forget_other();
 }
 
 }  // namespace bridge::eager

@@ -29,4 +29,7 @@ bool supply(const std::string& name, std::initializer_list<phi::DataType> dtypes
 // Puts the supplied kernels into Paddle's table, or restores it.
 void offer_supplied_kernels(bool is_wanted);
 
+// Call this after changing Paddle's table while they are in it, so that restoring keeps the change.
+void note_changed_table();
+
 }  // namespace bridge::eager

@@ -7,6 +7,7 @@
 #include "eager/dispatch.h"
 #include "eager/indices.h"
 #include "eager/special.h"
+#include "eager/supplied.h"
 #include "paddle/phi/core/kernel_context.h"
 
 namespace bridge::eager {
@@ -90,6 +91,7 @@ std::string install() {
     return "Paddle does not call " + missing + " through its PLT";
   }
   for (const auto& [entry, address] : entries) eager_entry_of(*entry) = address;
+  note_changed_table();
   return "";
 }
 

@@ -24,7 +24,10 @@ void note_uses(const Kernel& kernel, const Arguments& arguments) {
     }
   }
   for (const phi::DenseTensor* output : arguments.outputs) {
-    if (Memory* const memory = output ? Memory::of(*output) : nullptr) memory->will_be_updated();
+    Memory* const memory = output ? Memory::of(*output) : nullptr;
+    if (!memory) continue;
+    if (kernel.is_optimizer) memory->is_trained = true;
+    memory->will_be_updated();
   }
 }
 

@@ -34,7 +34,7 @@ def check(compiled, length):
 
 @pytest.fixture
 def compiled():
-    native.load_executor().set_cache_bytes(256 << 20)
+    native.load_executor().set_cache_bytes(1 << 40)  # other tests' plans share the budget
     shapes = (1, 80), (dims.Symbol("n").dim, 80)
     return compile_graph(trace(step, *((DType.float32, shape) for shape in shapes)))
 

@@ -1,5 +1,7 @@
 """FLAGS_bridge_precision=bf16 on the CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import paddle
 import pytest
@@ -8,8 +10,11 @@ from paddle import inference, nn
 from paddle_bridge import BridgeWarning, native
 from paddle_bridge.backends.cpu.backend import CpuBackend
 from paddle_bridge.flags import Settings
+from paddle_bridge.ir import DType, WindowGeometry, fused
+from paddle_bridge.ir.evaluate import evaluate
+from paddle_bridge.passes.pipeline import optimize
 from support import dygraph, recordings, serving
-from support.graphs import check_in_bfloat16
+from support.graphs import check_in_bfloat16, trace, type_of
 from support.models import batch, classifier, small_convnet
 from support.programs import bridged
 
@@ -30,6 +35,29 @@ def test_kernels_round_their_operands_and_nothing_else(family):
     [path] = (path for path in recordings.OP_TESTS if path.stem == family)
     backend = CpuBackend(Settings(precision="bf16"), 2)
     assert check_in_bfloat16(backend, recordings.of_op_tests(path)) > 10
+
+
+@pytest.mark.parametrize(("outputs", "groups"), [(16, 1), (3, 1), (6, 2)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_rounded_convolutions_sum_in_fp32_however_few_their_outputs(outputs, groups, stride):
+    """NumPy evaluates the rewritten graph, so any CPU will do."""
+    geometry = WindowGeometry((stride, stride), (1, 1), (1, 1), (1, 1))
+    attrs = {"geometry": geometry, "groups": groups}
+
+    def with_gradients(x, weight, dy):
+        return (
+            fused.conv(x, weight, **attrs),
+            fused.conv_input_grad(dy, weight, image=(8, 8), **attrs),
+            fused.conv_weight_grad(x, dy, window=(3, 3), **attrs),
+        )
+
+    shapes = (2, 8, 8, 8), (outputs, 8 // groups, 3, 3), (2, outputs, 8 // stride, 8 // stride)
+    arrays = [serving.normal(*shape) for shape in shapes]
+    graph = trace(with_gradients, *map(type_of, arrays))
+    narrowed = optimize(graph, replace(CpuBackend(Settings(), 1).options, bfloat16=True))
+    rounded = [DType.float32.array(DType.bfloat16.array(x)) for x in arrays]
+    for actual, expected in zip(evaluate(narrowed, arrays), evaluate(graph, rounded), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)
 
 
 @needs_instructions

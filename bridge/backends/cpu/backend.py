@@ -50,7 +50,6 @@ class CpuBackend(Backend):
     def load(self, plan: Plan, kernels: Kernels) -> Variant:
         variant = super().load(plan, kernels)
         for weight in {w for constant in plan.constants for w in weights_behind(constant)}:
-            self.native.forget_stale_copies(weight.array)
             self.native.release_pages(weight.array)  # which folding may have read
         return variant
 

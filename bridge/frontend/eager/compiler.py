@@ -15,6 +15,7 @@ from paddle_bridge.frontend.interop.compiling import compiling
 from paddle_bridge.frontend.interop.freezing import NAME, Freezer
 from paddle_bridge.frontend.interop.parameters import all_parameters
 from paddle_bridge.ir import DType, Graph
+from paddle_bridge.ir.origins import originating_from
 from paddle_bridge.partition.partitioner import DENIED
 from paddle_bridge.passes.pipeline import CORRECTING_PASSES
 from paddle_bridge.runtime.compiler import Compiler
@@ -58,7 +59,8 @@ class TraceCompiler:
     def compile(self, request: Any, settings: Settings) -> None:
         started, is_answered = time.perf_counter(), False
         try:
-            with compiling("a trace", settings):
+            # Restoring the origins here also undoes an inner block that Ctrl-C has cut short.
+            with compiling("a trace", settings), originating_from(()):
                 is_answered = self._answer(request, self._structure(request.structure), settings)
         except Exception:
             request.close()

@@ -46,6 +46,7 @@ class Kernel(NamedTuple):
     makes_image: bool = False
     writes_a_part: bool = False
     is_gradient: bool = False
+    is_optimizer: bool = False
 
 
 # No op is named after these kernels, so their parameters and results are listed here.
@@ -87,7 +88,8 @@ def classify(
     if name in _WITHOUT_BYTES or (is_strided and name not in _STRIDED_THAT_COMPUTE):
         return Kernel(Kind.VIEW)
     if name in _BETTER_AT_ONCE or name not in _schemas(schema_of):
-        return Kernel(Kind.OPAQUE)
+        in_place = schema_of(f"{name}_")
+        return Kernel(Kind.OPAQUE, is_optimizer=in_place is not None and "param" in in_place[1])
     op, parameters, results = _schemas(schema_of)[name]
     translator = registry.lookup(op)
     counts = (operand_count + attribute_count, len(is_list) - operand_count)
@@ -107,6 +109,7 @@ def classify(
         makes_image=forward in _CONVOLUTIONS,
         writes_a_part=name in _WRITING_A_PART,
         is_gradient=name != forward and "param" not in parameters,
+        is_optimizer="param" in parameters,
     )
     return RECORDABLE[name]
 

@@ -45,6 +45,7 @@ class View(NamedTuple):
 class Attribute(NamedTuple):
     value: Any
     start: int
+    is_type: bool  # its value names a type, which a string such as "int8" need not
 
 
 class Call(NamedTuple):

@@ -152,9 +152,9 @@ def _without_data(view: View, numbers: Numbers) -> Value:
 
 
 def _generalised(attribute: Attribute, varies: Varies, numbers: Numbers) -> Any:
-    value, start = attribute
+    value, start, is_type = attribute
     if varies is Varies.NEVER or isinstance(value, bool | str | None):
-        return PADDLE_TYPES.get(value, value) if isinstance(value, str) else value
+        return PADDLE_TYPES.get(value, value) if is_type else value
 
     def element(position: int, sample: float) -> Any:
         if varies is Varies.AS_SIZE and isinstance(sample, int):

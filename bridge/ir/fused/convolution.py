@@ -1,13 +1,14 @@
 """Convolves `[batch, channel, *image]` with `[out channel, channel / groups, *window]`.
 
 The decompositions unfold the image into a matrix for each group. Where libraries refuse only the
-padding, they pad the image beforehand instead.
+padding, they pad the image beforehand instead. As in `matmul`, a half type counts as float32.
 """
 
 import operator
 
 from paddle_bridge.ir import dims, views
 from paddle_bridge.ir.dims import Shape
+from paddle_bridge.ir.elementwise import widened
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value, expect
 from paddle_bridge.ir.windows import WindowGeometry, fold, unfold
@@ -120,17 +121,19 @@ def _has_tiny_groups(weight: Shape, groups: int) -> bool:
 
 def _spread(weight: Value, groups: int) -> Value:
     outputs, inputs, *window = weight.shape
-    return weight.reshape((1, groups, outputs // groups, inputs, *(1 for _ in window), *window))
+    shape = (1, groups, outputs // groups, inputs, *(1 for _ in window), *window)
+    return widened(weight).reshape(shape)
 
 
 def _spread_windows(x: Value, window: Shape, geometry: WindowGeometry, groups: int) -> Value:
     grouped = x.reshape((x.shape[0], groups, 1, x.shape[1] // groups, *x.shape[2:]))
-    return unfold(grouped, window, geometry)
+    return unfold(widened(grouped), window, geometry)
 
 
 def _spread_results(dy: Value, groups: int) -> Value:
     batch, outputs, *positions = dy.shape
-    return dy.reshape((batch, groups, outputs // groups, 1, *positions, *(1 for _ in positions)))
+    shape = (batch, groups, outputs // groups, 1, *positions, *(1 for _ in positions))
+    return widened(dy).reshape(shape)
 
 
 def _filters(weight: Value, groups: int) -> Value:

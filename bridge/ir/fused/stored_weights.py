@@ -42,7 +42,7 @@ def dequantised(
 def weight_only_matmul(
     x: Value, weight: Value, scales: Value, *, bits: int, group_size: int, is_interleaved: bool
 ) -> Value:
-    """Multiplies a matrix by codes that may change between runs."""
+    """Multiplies a matrix by the one that these codes stand for."""
     layout = {"bits": bits, "group_size": group_size, "is_interleaved": is_interleaved}
     return matmul(x, dequantised.node(weight, scales, **layout).out)
 

@@ -71,7 +71,7 @@ def test_products(rows):
 @pytest.mark.parametrize(
     ("image", "outputs", "padding", "patch"),
     [
-        ((2, 67, 15, 23), 77, SAME, "F(4x4, 3x3)"),
+        ((2, 99, 15, 23), 93, SAME, "F(4x4, 3x3)"),  # wide enough to pay with VNNI too
         ((1, 64, 18, 16), 64, SAME._replace(pad_before=(0, 2), pad_after=(0, 0)), "F(4x4, 3x3)"),
         ((9, 81, 2, 2), 140, SAME, "F(2x2, 3x3)"),
     ],

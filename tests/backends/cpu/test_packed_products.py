@@ -184,13 +184,3 @@ def test_plans_share_one_packed_copy(precision, change):
         if len(plans) == 2:
             before = resident_mb()
     assert resident_mb() - before < 8
-
-
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-@pytest.mark.parametrize("factor", [1, 2])
-def test_a_new_plan_sees_an_overwritten_weight_while_the_old_one_lives(precision, factor):
-    weight, x, plans = np.full((64, 64), 127, "float32"), np.ones((1, 64), "float32"), []
-    for element in (127, 0):
-        weight[40, 33] = element
-        plans.append(product_by(constant(weight) * factor, precision))
-        assert_close(plans[-1].run([x])[0], x @ weight * factor)

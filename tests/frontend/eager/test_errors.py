@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
+from paddle_bridge.ir.origins import current_origins
 from support.dygraph import tensor
 from support.programs import bridged
 
@@ -106,3 +107,4 @@ def test_ctrl_c_arrives_as_itself(delay):
     finally:
         signal.signal(signal.SIGALRM, before)
     assert np.isfinite(losses).all()
+    assert current_origins() == ()

@@ -11,7 +11,8 @@ from paddle_bridge.ir import DType
 from support import dygraph
 from support.graphs import HALF_STEPS, assert_close
 from support.halves import HALVES, hard_to_round
-from support.programs import Program
+from support.programs import Program, bridged
+from support.serving import in_new_process
 
 
 @pytest.fixture
@@ -30,6 +31,62 @@ def test_they_exist_only_while_the_bridge_is_on():
             assert (x @ x).astype("float32").numpy().min() == 4
     after = paddle.base.core._get_registered_phi_kernels("function")
     assert all(sorted(keys) == sorted(table.get(name, [])) for name, keys in after.items())
+
+
+def test_a_pending_trace_still_has_them():
+    x = paddle.ones([4, 4], "bfloat16")
+    for _ in range(4):
+        with paddle_bridge.enable(), dygraph.ignoring_costs():
+            y = x @ x * 2
+        assert y.astype("float32").numpy().min() == 8
+
+
+def test_they_need_no_recorder_and_do_not_hide_a_late_one():
+    """Even after `disable()`, the gradient of a recorded LSTM has to pass through the recorder."""
+    script = """
+        from support import dygraph
+
+        x = paddle.ones([4, 4], "bfloat16")
+        x.stop_gradient = False
+        paddle.einsum("ij,jk->ik", x, x).backward()
+        assert x.grad.astype("float32").numpy().min() == 8
+
+        paddle_bridge.disable()
+        lstm, x = nn.LSTM(16, 16), dygraph.tensor(4, 8, 16)
+        lstm(x)[0].backward()
+        expected = dygraph.gradients(lstm)[0]
+        with paddle_bridge.enable(eager=True), dygraph.ignoring_costs():
+            for _ in range(4):
+                (y := lstm(x)[0]).numpy()
+        y.backward()
+        np.testing.assert_allclose(dygraph.gradients(lstm)[0], expected, 1e-4, 1e-4)
+    """
+    in_new_process(script, FLAGS_bridge_eager="0")
+
+
+@pytest.mark.parametrize("half", HALF_STEPS)
+def test_a_recurrent_layer_can_be_made_in_a_half_type(half):
+    """Its constructor moves all parameters into one buffer."""
+
+    def results(dtype):
+        paddle.set_default_dtype(dtype)
+        try:
+            lstm = paddle.nn.LSTM(16, 8)
+        finally:
+            paddle.set_default_dtype("float32")
+        for seed, each in enumerate(lstm.parameters()):
+            each.set_value((dygraph.tensor(*each.shape, seed=seed) / 4).astype(half).astype(dtype))
+        x = dygraph.tensor(2, 3, 16).astype(half).astype(dtype)
+        for _ in range(4):
+            (y := lstm(x)[0]).backward()
+            yield [each.astype("float32").numpy() for each in (y, lstm.weight_ih_l0.grad)]
+            lstm.clear_gradients(False)
+
+    expected = next(results("float32"))
+    with bridged(), dygraph.ignoring_costs():
+        for actual in results(half):
+            for ours, theirs in zip(actual, expected, strict=True):
+                assert_close(ours, theirs, 2 * HALF_STEPS[half])
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
