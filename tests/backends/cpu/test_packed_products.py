@@ -172,6 +172,7 @@ def test_joined_halves_stay_halves():
     assert constant_bytes(compiled) == sum(part.nbytes for part in parts)
 
 
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="the sanitizer holds on to freed memory")
 @pytest.mark.parametrize(
     ("precision", "change"),
     [("fp32", lambda w: w.transpose((1, 0))), ("fp32", lambda w: w * 2), ("int8", lambda w: w)],
