@@ -53,19 +53,6 @@ bool is_within_its_memory(const DenseTensor& tensor) {
   return view.reach() * phi::SizeOf(view.dtype) <= tensor.Holder()->size();
 }
 
-// Returns the threads whose traces have to run before the call can.
-Threads conflicts(const Arguments& arguments) {
-  Threads threads = 0;
-  for (const DenseTensor* input : arguments.inputs) {
-    if (const Memory* memory = input ? Memory::of(*input) : nullptr) threads |= memory->writers;
-  }
-  for (const DenseTensor* output : arguments.outputs) {
-    const Memory* const memory = output ? Memory::of(*output) : nullptr;
-    if (memory) threads |= memory->readers | memory->writers;
-  }
-  return threads;
-}
-
 std::optional<Reason> why_unsupported(const Kernel& kernel, const Arguments& arguments) {
   if (kernel.kind != Kernel::Kind::kRecordable) return Reason::kNoTranslator;
   const auto& attributes = arguments.attributes;

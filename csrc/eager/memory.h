@@ -78,8 +78,6 @@ class Memory final : public phi::Allocation {
   // Announces a kernel's write, which may bypass the barrier.
   void will_be_updated();
 
-  bool is_idle() const { return !(readers | writers); }
-
   // Says whether someone has its address, and so can reach it without the barrier.
   bool is_exposed() const;
 

@@ -59,6 +59,18 @@ phi::DenseTensor snapshot(const phi::DenseTensor& tensor) {
 
 }  // namespace
 
+Threads conflicts(const Arguments& arguments) {
+  Threads threads = 0;
+  for (const phi::DenseTensor* input : arguments.inputs) {
+    if (const Memory* memory = input ? Memory::of(*input) : nullptr) threads |= memory->writers;
+  }
+  for (const phi::DenseTensor* output : arguments.outputs) {
+    const Memory* const memory = output ? Memory::of(*output) : nullptr;
+    if (memory) threads |= memory->readers | memory->writers;
+  }
+  return threads;
+}
+
 Recorder* Recorder::of_this_thread() {
   thread_local Lease lease;
   return lease.recorder;
@@ -75,15 +87,9 @@ Recorder* Recorder::current() {
 
 bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
                       const Verdict& verdict, bool may_fail) {
-  Threads others = 0;
-  for (const phi::DenseTensor* tensor : arguments.inputs) {
-    if (const Memory* memory = tensor ? Memory::of(*tensor) : nullptr) others |= memory->writers;
+  if (const Threads others = conflicts(arguments) & ~bit_) {
+    flush(others, "another thread needs a tensor");
   }
-  for (const phi::DenseTensor* tensor : arguments.outputs) {
-    const Memory* const memory = tensor ? Memory::of(*tensor) : nullptr;
-    if (memory) others |= memory->readers | memory->writers;
-  }
-  if (others &= ~bit_) flush(others, "another thread needs a tensor");
   while (is_time_to_cut(kernel, arguments)) {
     flush(bit_, "a loop starts again, or the trace is long");
   }

@@ -117,6 +117,9 @@ class Recorder {
   std::optional<Failure> failure_;
 };
 
+// Returns the threads whose traces have to run before the call can.
+Threads conflicts(const Arguments& arguments);
+
 // These run pending traces without Python, and may be called on any thread.
 void flush_at_barrier(Threads threads) noexcept;
 void flush_all();

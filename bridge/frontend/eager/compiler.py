@@ -12,7 +12,7 @@ from paddle_bridge.diagnostics.entries import DygraphEntry
 from paddle_bridge.errors import BridgeError
 from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop.compiling import compiling
-from paddle_bridge.frontend.interop.freezing import NAME, Freezer
+from paddle_bridge.frontend.interop.freezing import Freezer, may_freeze
 from paddle_bridge.frontend.interop.parameters import all_parameters
 from paddle_bridge.ir import DType, Graph
 from paddle_bridge.ir.origins import originating_from
@@ -143,7 +143,7 @@ class TraceCompiler:
 def _weights(request: Any, trace: Trace, settings: Settings) -> dict[int, Frozen | None]:
     """Returns the parameters among an inference trace's inputs, by position."""
     has_layer = any(call.kernel.applies_weight for call in trace.calls)
-    if not (has_layer and request.may_have_weights) or NAME in settings.deny:
+    if not (has_layer and request.may_have_weights and may_freeze(settings)):
         return {}
     # A kernel cannot tell a parameter from an input that happens to be fed again.
     weights: dict[int, Frozen | None] = request.freeze(all_parameters())

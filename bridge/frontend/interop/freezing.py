@@ -22,8 +22,6 @@ from paddle_bridge.runtime.specialise import Frozen, specialised
 from .compiling import compiling
 from .sot import hidden_from_sot
 
-NAME = "frozen_weights"  # for FLAGS_bridge_deny
-
 # The patience is the number of calls that must have had the same weights.
 FIRST_PATIENCE, PATIENCE_IF_TRAINED, MOST_PATIENCE = 2, 32, 4096
 BACKOFF = 8  # multiplies the patience when a specialisation goes stale before it has paid off
@@ -55,7 +53,7 @@ class Freezer:
 
     @staticmethod
     def of(segment: Segment) -> Freezer | None:
-        is_wanted = segment.source.weights and NAME not in segment.settings.deny
+        is_wanted = segment.source.weights and may_freeze(segment.settings)
         return Freezer(segment) if is_wanted else None
 
     @property
@@ -115,9 +113,13 @@ class Freezer:
         self.native.set_patience(self._patience)
 
 
+def may_freeze(settings: Settings) -> bool:
+    return "frozen_weights" not in settings.deny
+
+
 def watch(parameters: Sequence[Any], settings: Settings) -> None:
     """Puts the barrier on parameters. It is too late once a program's scope shares their memory."""
-    if settings.eager and NAME not in settings.deny:
+    if settings.eager and may_freeze(settings):
         importlib.import_module("paddle_bridge._engine_op").recorder.adopt(parameters)
 
 
