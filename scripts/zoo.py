@@ -33,7 +33,8 @@ Result = dict[str, Any]
 
 TOLERANCE = 1e-4  # of a tensor's largest element
 # An error is put down to rounding if it is within SLACK times the effect of one of these on Paddle.
-JITTERS, SLACK = (1e-6, -2e-6, 3e-6), 3
+# Each has its own noise, since a ReLU that flips is a rare event in any one layer.
+JITTERS, SLACK = (1e-6, 2e-6, 3e-6) * 3, 3
 BLOCK = 1 << 20  # elements compared at a time, to stay within the cap on memory
 FORK = multiprocessing.get_context("fork")
 FAULTS = ("wrong", "undecided", "crash", "warning", "bridge over the cap")
@@ -103,11 +104,14 @@ def stages(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
         return
     yield {"status": "undecided"}
     signal.setitimer(signal.ITIMER_PROF, len(JITTERS) * options.seconds)
-    noise = np.max([error_between(sample.runner(j)(), expected) for j in JITTERS], axis=0)
-    if (beyond := np.flatnonzero(errors > np.maximum(TOLERANCE, SLACK * noise))).size:
-        yield {"status": "wrong", "detail": f"fetches {beyond[:5]} are off by {errors[beyond[:5]]}"}
-    else:
-        yield {"status": "ill-conditioned"}
+    unexplained = errors > TOLERANCE
+    for seed, jitter in enumerate(JITTERS):
+        unexplained &= errors > SLACK * error_between(sample.runner(jitter, seed)(), expected)
+        if not unexplained.any():
+            yield {"status": "ill-conditioned"}
+            return
+    beyond = np.flatnonzero(unexplained)[:5]
+    yield {"status": "wrong", "detail": f"fetches {beyond} are off by {errors[beyond]}"}
 
 
 def child(folder: Path, options: argparse.Namespace, pipe: Any) -> None:

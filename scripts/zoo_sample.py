@@ -49,6 +49,12 @@ def _is_differentiable(value: Any) -> bool:
     return value.is_floating_point() and not value.stop_gradient
 
 
+def _loss_of(result: Any) -> Any:
+    """Gives each element a gradient of its own. The sine of a large number would be chaotic."""
+    largest = result.detach().abs().max() + 1e-6
+    return (4 * result / largest).sin().sum()
+
+
 class Sample:
     def __init__(self, folder: Path, open_batch: bool, backward: bool) -> None:
         self.inputs = _described(folder / "input_meta.py")
@@ -72,7 +78,7 @@ class Sample:
             results = paddle.utils.flatten(layer.forward(**values))
             self.fetches = [v for v in results if isinstance(v, paddle.pir.Value)]
             if ends := [v for v in self.fetches if backward and _is_differentiable(v)]:
-                loss = sum(end.sin().sum() for end in ends)
+                loss = sum(map(_loss_of, ends))
                 self.fetches += [g for g in paddle.static.gradients(loss, floats) if g is not None]
 
     def elements(self) -> int:
@@ -81,13 +87,13 @@ class Sample:
         dense = (v for v in values if v.initialized() and v.is_dense_tensor_type())
         return sum(abs(math.prod(value.shape)) for value in dense)
 
-    def runner(self, jitter: float = 0) -> Any:
+    def runner(self, jitter: float = 0, seed: int = 0) -> Any:
         """Returns a function that runs the program. `jitter` is the relative noise on floats."""
         rng, scope = np.random.default_rng(0), paddle.static.Scope()
         feed = {meta.name: _array(meta, rng) for meta in self.inputs + self.weights}
         for array in feed.values():
             if jitter and array.dtype.kind == "f":
-                array *= 1 + jitter * np.resize(NOISE, array.shape)
+                array *= 1 + jitter * np.resize(NOISE[seed:], array.shape)
         for meta in self.weights:
             scope.var(meta.name).get_tensor().set(feed.pop(meta.name), paddle.CPUPlace())
         executor = paddle.static.Executor(paddle.CPUPlace())
