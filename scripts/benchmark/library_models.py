@@ -1,6 +1,6 @@
-"""Times unedited models from Paddle's own libraries, and rewrites their table in docs/dygraph.md.
+"""Times unedited models from Paddle's own libraries, beside their twins in PyTorch.
 
-    python library_models.py [WORKLOAD ...] [--write]
+    python library_models.py [WORKLOAD ...]
 
 Needs `scripts/install-libraries --peers` and PyTorch. FULL=1 gives the published sizes, and
 DROPOUT=1 keeps each library's dropout.
@@ -9,12 +9,11 @@ DROPOUT=1 keeps each library's dropout.
 import argparse
 import importlib
 import json
-import re
-import statistics
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
-from processes import BRIDGE, Figures, memory_mb
+from processes import BRIDGE, Figures, memory_mb, show
 from turns import figures_in_turns, typical_ms
 
 ROOT = Path(__file__).parents[2]
@@ -24,12 +23,9 @@ TRAINING = [
     *("ppyoloe", "diffusion_unet", "pinn", "deepfm_sparse", "rl_a2c"),
 ]
 GENERATION = ["prefill", "decode", "paddleocr_vl"]
-TWINS = {"ernie_cls", "llama", "swin", "pinn", "prefill", "decode"}
+TWINS = ["ernie_cls", "llama", "swin", "pinn", "prefill", "decode"]
+RUNNERS = ("paddle", "bridge", "torch")
 WARM_UP = 4
-HEADER = """\
-| Workload | Stock Paddle | The bridge | PyTorch | Kernel time in the engine | Largest relative difference |
-|---|---:|---:|---:|---:|---:|
-"""  # noqa: E501
 
 
 def kernel_seconds() -> tuple[float, float]:
@@ -60,47 +56,35 @@ def measure(name: str, runner: str) -> dict[str, object]:
     return figures
 
 
-def compare(name: str) -> dict[str, Figures | None]:
+def compare(name: str, runners: Collection[str] = RUNNERS) -> dict[str, Figures]:
+    """Returns each runner's figures, and how far the bridge's results are from stock Paddle's."""
+
     def job(runner: str) -> tuple[tuple[str, ...], dict[str, str]]:
         folder = LIBRARIES / ("torch" if runner == "torch" else "paddle")
         variables = {"PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1"}
         return (name, "--worker", runner), variables | (BRIDGE if runner == "bridge" else {})
 
-    runners = ["paddle", "bridge", *["torch"] * (name in TWINS)]
-    return figures_in_turns(__file__, {runner: job(runner) for runner in runners})
-
-
-def row(name: str, runs: dict) -> str:
-    times = (f"{runs[r]['ms']:,.1f}" if runs.get(r) else "" for r in ("paddle", "bridge", "torch"))
-    pairs = zip(runs["bridge"]["results"], runs["paddle"]["results"], strict=True)
-    difference = max(abs(ours / theirs - 1) for ours, theirs in pairs)
-    return f"| {name} | {' | '.join(times)} | {runs['bridge']['share']:.1%} | {difference:.0e} |\n"
+    jobs = {runner: job(runner) for runner in runners if runner != "torch" or name in TWINS}
+    runs = figures_in_turns(__file__, jobs)
+    if failed := [runner for runner, run in runs.items() if not run]:
+        raise SystemExit(f"{name} failed. To see why, add: --worker {failed[0]}")
+    results = {runner: run.pop("results") for runner, run in runs.items()}
+    if "paddle" in results:
+        pairs = zip(results["bridge"], results["paddle"], strict=True)
+        runs["bridge"]["difference"] = max(abs(ours / theirs - 1) for ours, theirs in pairs)
+    return runs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=TRAINING + GENERATION)
-    parser.add_argument("--write", action="store_true", help="put the table in docs/dygraph.md")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", choices=RUNNERS, help="time only this one, in this process")
     args = parser.parse_args()
-    if args.worker:
-        return print("\n" + json.dumps(measure(args.workloads[0], args.worker)))
-    table, leads = HEADER, []
-    sys.stdout.write(HEADER)
     for name in args.workloads:
-        runs = compare(name)
-        table += (line := row(name, runs))
-        peaks = ", ".join(f"{runner} {run['peak MB']}" for runner, run in runs.items() if run)
-        print(f"{line.strip()} peak MB: {peaks}", flush=True)
-        if name in TRAINING and runs.get("torch"):
-            leads.append(runs["torch"]["ms"] / runs["bridge"]["ms"])
-    if leads:
-        print(f"Training is {statistics.geometric_mean(leads):.2f}x as fast as in PyTorch.")
-    if args.write:
-        page = ROOT / "docs" / "dygraph.md"
-        text = re.sub(r"(?m)^\| Workload \|.*\n(\|.*\n)*", lambda _: table, page.read_text("utf-8"))
-        page.write_text(text, "utf-8")
-    return None
+        if args.worker:
+            print("\n" + json.dumps(measure(name, args.worker)))
+        else:
+            show({name: compare(name)})
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Times one workload on one runner in this process, and prints one JSON line.
 
-    python measure.py WORKLOAD RUNNER
+    python measure.py WORKLOAD RUNNER [--untimed]
 
-The Paddle runners know nothing of the bridge: only the environment turns it on.
+The Paddle runners know nothing of the bridge: only the environment turns it on. An untimed run
+only warms up, which fills the disk caches.
 """
 
 import importlib.util
@@ -188,7 +189,7 @@ FRAMEWORKS = {
 }
 
 
-def main(workload: str, runner: str) -> None:
+def main(workload: str, runner: str, *options: str) -> None:
     work = WORKLOADS[workload]
     if runner == "export":
         export(work)
@@ -206,6 +207,8 @@ def main(workload: str, runner: str) -> None:
 
     for _ in range(WARM_UP - 1):
         step()
+    if "--untimed" in options:
+        return print(json.dumps({"first_s": first}))
     ms = typical_ms(kept_step, work.new_widths)
     if not np.isfinite(result).all():
         raise SystemExit("the result is not finite")

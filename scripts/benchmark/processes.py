@@ -8,6 +8,12 @@ from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0))
 BRIDGE = {"FLAGS_use_bridge": "1"}
+# These limit the bridge, oneDNN (also in OpenVINO), MKL and PyTorch, but not ONNX Runtime.
+AVX2 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
 Figures = dict[str, float]
 
 

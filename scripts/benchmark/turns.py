@@ -17,6 +17,7 @@ from pathlib import Path
 from processes import Figures, environment, last_figures
 
 TURNS, SECONDS_A_TURN = 12, 0.25
+FEWEST_TURNS, PATIENCE = 3, 20  # A slow runner stops early, once it has had this many seconds.
 IN_TURNS = "BENCHMARK_IN_TURNS"
 Job = tuple[tuple[str, ...], dict[str, str]]  # arguments and environment variables
 
@@ -56,7 +57,11 @@ def _has_more_after_a_turn(process: subprocess.Popen) -> bool:
 
 def typical_ms(step: Callable[[], object], calls: int = 0, turns: int | None = None) -> float:
     """Returns the median of the turns' median step times, or the mean if `calls` is given."""
-    times = [_turn(step, calls // TURNS) for _ in range(turns or TURNS)]
+    times: list[list[float]] = []
+    for _ in range(turns or TURNS):
+        times.append(_turn(step, calls // TURNS))
+        if not calls and len(times) >= FEWEST_TURNS and sum(map(sum, times)) > PATIENCE:
+            break
     typical = statistics.mean if calls else statistics.median
     return 1e3 * typical(map(typical, times))
 
