@@ -1,7 +1,7 @@
 """Builds the executor and the engine op against the Paddle that is installed.
 
 With BRIDGE_GPU=1 it also builds the GPU executor, against NVIDIA's wheels. With BRIDGE_GPU=only it
-builds nothing else, and needs no Paddle. BRIDGE_PADDLE names the version for an isolated build.
+builds nothing else, and needs no Paddle. BRIDGE_PADDLE names the version of Paddle to build for.
 """
 
 import importlib.metadata
@@ -10,7 +10,9 @@ import json
 import os
 import re
 import shutil
+import site
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pybind11
@@ -21,31 +23,60 @@ from setuptools.command.build_py import build_py
 
 START_UP_FILE = "paddle_bridge.pth"
 GPU = os.environ.get("BRIDGE_GPU", "0")
+WANTED_PADDLE = os.environ.get("BRIDGE_PADDLE") or "3.3.*"
+DEPENDENCIES = [
+    "numpy>=1.24",
+    "ml_dtypes>=0.5",
+    "llvmlite>=0.45",
+    "jinja2>=3.1",
+    "click>=8.2",
+    "rich>=13",
+]
 WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("BRIDGE_WERROR") else [])]
 # It has only headers for us. Later releases depend on large packages that we have no use for.
 CUDNN_FRONTEND = "nvidia-cudnn-frontend==1.28.*"
+
+
+def package_folders() -> list[str]:
+    """Adds those of the environment that pip installs into, which an isolated build hides."""
+    user = [site.getusersitepackages()] if sys.base_prefix in site.PREFIXES else []
+    return [*sys.path, *user, *site.getsitepackages()]
+
+
+def installed_paddle() -> importlib.metadata.Distribution | None:
+    """Returns the Paddle that Python would import, if it is of the wanted version."""
+    for folder in package_folders():
+        for name in ("paddlepaddle", "paddlepaddle-gpu"):
+            for paddle in importlib.metadata.distributions(name=name, path=[folder]):
+                return paddle if fnmatch(paddle.version, WANTED_PADDLE) else None
+    return None
+
+
+def paddle_requirement() -> str:
+    """Pins the Paddle that is built against, as the extensions work with no other."""
+    paddle = installed_paddle()
+    return f"{paddle.name}=={paddle.version}" if paddle else f"paddlepaddle=={WANTED_PADDLE}"
 
 
 def build_requirements() -> list[str]:
     """Returns what pip must add to an isolated build, beyond the fixed list in pyproject.toml."""
     if GPU == "only" or "egg_info" not in sys.argv:  # the command by which pip asks
         return []
-    paddle = f"paddlepaddle=={os.environ.get('BRIDGE_PADDLE', '3.3.*')}"
+    paddle = [] if installed_paddle() else [paddle_requirement()]
     wheels = re.findall(r'"(nvidia-[^"]*)"', Path("pyproject.toml").read_text(encoding="utf-8"))
-    return [paddle, CUDNN_FRONTEND, *wheels] if GPU == "1" else [paddle]
+    return [*paddle, CUDNN_FRONTEND, *wheels] if GPU == "1" else paddle
 
 
 def paddle_folder() -> Path:
-    spec = importlib.util.find_spec("paddle")
-    if spec is None or spec.origin is None:
-        raise SystemExit("Paddle Bridge builds against PaddlePaddle 3.3: install that first.")
-    return Path(spec.origin).parent
+    if paddle := installed_paddle():
+        return Path(paddle.locate_file("paddle"))
+    raise SystemExit(f"Paddle Bridge builds against {paddle_requirement()}: install that first.")
 
 
 def paddle_build() -> dict[str, str]:
-    """The version and commit, read without importing Paddle."""
+    """Returns the fields of `paddle.version` that identify a build, without importing Paddle."""
     text = (paddle_folder() / "version" / "__init__.py").read_text(encoding="utf-8")
-    return dict(re.findall(r"^(full_version|commit)\s*=\s*'(.*)'", text, re.MULTILINE))
+    return dict(re.findall(r"^(full_version|commit|cuda_version)\s*=\s*'(.*)'", text, re.MULTILINE))
 
 
 def nvidia_folders() -> list[Path]:
@@ -121,6 +152,8 @@ class BuildExtensions(build_ext):
             self.find_nvidia(in_place)
         if cpu in self.extensions:
             self.find_paddle(in_place)
+        # Many Pythons ask for -O2, and the kernels are tuned for -O3. The user's own flags follow.
+        os.environ["CPPFLAGS"] = f"-O3 {os.environ.get('CPPFLAGS', '')}"
         with ParallelCompile():
             super().run()
         if cpu in self.extensions:
@@ -141,7 +174,8 @@ class BuildExtensions(build_ext):
         gpu.extra_compile_args += [f"-isystem{x}" for x in (frontend, toolkit, toolkit / "cccl")]
 
     def find_paddle(self, in_place: bool) -> None:
-        paddle, onednn_headers = paddle_folder(), Path(self.build_temp, "onednn")
+        # The folder is the same for every Python, so that ccache can share their objects.
+        paddle, onednn_headers = paddle_folder(), Path(self.build_temp).with_name("onednn")
         copy_onednn_headers(onednn_headers)
         cpu.include_dirs.append(str(onednn_headers))  # ahead of the originals in sys.prefix
         compat = "paddle/phi/api/include/compat"
@@ -175,6 +209,7 @@ setup(
         "paddle_bridge.codegen.cuda": ["*.cuh"],
         "paddle_bridge.diagnostics": ["*.html"],
     },
+    install_requires=[paddle_requirement(), *DEPENDENCIES],
     setup_requires=build_requirements(),
     options={"egg_info": {"tag_build": "+gpu"}} if GPU == "1" else {},  # as PyTorch's "+cu130"
     ext_modules=EXTENSIONS[GPU],

@@ -18,6 +18,9 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+_PIP = (sys.executable, "-m", "pip")
+_REPLACE = ("--force-reinstall", "--no-deps")
+
 
 def paddle_libraries() -> Path:
     spec = importlib.util.find_spec("paddle")
@@ -38,7 +41,13 @@ def bind_openmp_early() -> None:
 
 def load_executor() -> ModuleType:
     """Loads the CPU executor, which uses Paddle's oneDNN and OpenMP but does not import Paddle."""
-    return importlib.import_module("paddle_bridge._cpu")
+    try:
+        return importlib.import_module("paddle_bridge._cpu")
+    except ImportError:
+        # Its RPATH misses a Paddle in another folder, as after `pip install --user`.
+        ctypes.CDLL(str(paddle_libraries() / "libiomp5.so"), os.RTLD_GLOBAL)  # oneDNN binds to it
+        ctypes.CDLL(str(paddle_libraries() / "libdnnl.so.3"))
+        return importlib.import_module("paddle_bridge._cpu")
 
 
 def load_gpu_executor() -> ModuleType:
@@ -55,29 +64,49 @@ def load_gpu_executor() -> ModuleType:
         raise ImportError(f"NVIDIA's libraries could not be loaded ({error}). {advice}") from error
 
 
-def incompatibility(version: str, commit: str) -> str | None:
-    """Returns why the extensions do not fit this Paddle and what to do, or None if they fit."""
+def incompatibility(version: Any) -> str | None:
+    """Returns why the extensions do not fit this `paddle.version` and what to do, or None."""
     built = json.loads(Path(__file__).with_name("built_for.json").read_bytes())
-    if not (paddle_libraries() / "libdnnl.so.3").exists():
-        problem = "this PaddlePaddle has no oneDNN. Install one that has it"
-    elif (version, commit) != (built["full_version"], built["commit"]):
-        problem = (
-            f"it was built for PaddlePaddle {built['full_version']} ({built['commit'][:8]}), "
-            f"but this is {version} ({commit[:8]})"
-        )
-    else:
+    found = {field: getattr(version, field) for field in built}
+    has_onednn = (paddle_libraries() / "libdnnl.so.3").exists()
+    if has_onednn and found == built:
         return None
-    return f"{problem}. Rebuild the bridge with: {rebuild_command()}"
+    problem = (
+        f"the bridge was built for {_describe(built)}, but this is {_describe(found)}"
+        if has_onednn
+        else "this PaddlePaddle has no oneDNN"
+    )
+    advice = f"Install the Paddle that the bridge needs with `{_paddle_install_command(built)}`"
+    is_same_series = found["full_version"].split(".")[:2] == built["full_version"].split(".")[:2]
+    if has_onednn and is_same_series:  # the source fits no other
+        advice += f", or compile the bridge for this one with `{rebuild_command()}`"
+    return f"{problem}. {advice}"
+
+
+def _cuda(build: dict[str, str]) -> str | None:
+    version = build.get("cuda_version", "False")
+    return None if version == "False" else version
+
+
+def _describe(build: dict[str, str]) -> str:
+    cuda = f", CUDA {_cuda(build)}" if _cuda(build) else ""
+    return f"PaddlePaddle {build['full_version']} ({build['commit'][:8]}{cuda})"
+
+
+def _paddle_install_command(build: dict[str, str]) -> str:
+    """Uninstalls first, because Paddle's two packages write to the same folder."""
+    pip = shlex.join(_PIP)
+    return (
+        f"{pip} uninstall --yes paddlepaddle paddlepaddle-gpu && "
+        f"{pip} install paddlepaddle{'-gpu' if _cuda(build) else ''}=={build['full_version']}"
+    )
 
 
 def rebuild_command() -> str:
+    """Returns the command that builds the same source against the Paddle that is installed."""
     if importlib.util.find_spec("paddle_bridge._gpu"):
-        return gpu_install_command("--force-reinstall", "--no-deps")
-    pip = f"{shlex.quote(sys.executable)} -m pip install"
-    return (
-        f"{pip} 'setuptools>=77' pybind11 onednn-devel-cpu-gomp==2023.2.0 && {pip} --no-deps "
-        f"--no-build-isolation --force-reinstall --no-cache-dir {shlex.quote(_source())}"
-    )
+        return gpu_install_command(*_REPLACE)
+    return shlex.join([*_build_command(*_REPLACE), _source()])
 
 
 def gpu_install_command(*options: str) -> str:
@@ -88,11 +117,16 @@ def gpu_install_command(*options: str) -> str:
     source, words = _source(), ["BRIDGE_GPU=1"]
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         words.append(f"BRIDGE_PADDLE={importlib.metadata.version('paddlepaddle')}")
-    words += [sys.executable, "-m", "pip", "install", "--no-cache-dir", *options]
-    words += ["--editable"] if _origin().get("dir_info", {}).get("editable") else []
+    words += _build_command(*options)
     source = source.replace("+file:///", "+file://localhost/")  # an older pip wants a host
     words.append(f"paddle-bridge[gpu] @ {source}" if "://" in source else f"{source}[gpu]")
     return shlex.join(words)
+
+
+def _build_command(*options: str) -> list[str]:
+    """Keeps pip from reusing a wheel that it built for another Paddle."""
+    editable = ["--editable"] if _origin().get("dir_info", {}).get("editable") else []
+    return [*_PIP, "install", "--no-cache-dir", *options, *editable]
 
 
 def _origin() -> dict[str, Any]:

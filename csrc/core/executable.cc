@@ -1,5 +1,6 @@
 #include "core/executable.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -111,7 +112,8 @@ void Executable::check_in(std::unique_ptr<Instance> instance, std::optional<Time
 }
 
 Executable::TimedRun Executable::start_timing(const DimValues& dims) const {
-  TimedRun run{0, gettid(), {}, std::vector<double>(plan_.steps.size())};
+  const pid_t thread = syscall(SYS_gettid);  // glibc 2.28 has no gettid()
+  TimedRun run{0, thread, {}, std::vector<double>(plan_.steps.size())};
   for (size_t id = 0; id < plan_.dims.size(); ++id) run.dims.push_back(dims[id]);
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
   run.start = std::chrono::duration<double>(now).count();

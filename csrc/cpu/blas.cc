@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 
 #include "cpu/parallel.h"
@@ -11,10 +12,17 @@
 namespace bridge {
 namespace {
 
+// Opens the MKL that lies beside oneDNN. The RPATH would miss a Paddle in another site-packages.
+void* open_mkl() {
+  char folder[PATH_MAX] = "";
+  dlinfo(dlopen("libdnnl.so.3", RTLD_LAZY), RTLD_DI_ORIGIN, folder);
+  return dlopen((std::string(folder) + "/libmklml_intel.so").c_str(), RTLD_LAZY);
+}
+
 // Looks up a function in MKL. The library is large, so it is loaded only when a plan needs it.
 template <typename Function>
 Function* from_mkl(const char* name) {
-  static void* const library = dlopen("libmklml_intel.so", RTLD_LAZY);
+  static void* const library = open_mkl();
   void* const found = library ? dlsym(library, name) : nullptr;
   if (!found) throw std::runtime_error(std::string("Paddle's MKL does not provide ") + name);
   return reinterpret_cast<Function*>(found);

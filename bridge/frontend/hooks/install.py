@@ -20,7 +20,7 @@ def install() -> None:
     flags.current()  # a bad flag is the user's error, and is not to be contained
     _install("paddle_flags")
     atexit.register(lambda: deliver(flags.current()))
-    if problem := native.incompatibility(paddle.version.full_version, paddle.version.commit):
+    if problem := native.incompatibility(paddle.version):
         warn_once(f"stock Paddle runs, because {problem}")
         return
     for name in HOOKS:

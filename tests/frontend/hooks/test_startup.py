@@ -8,8 +8,6 @@ import sys
 
 import pytest
 
-from paddle_bridge import native
-
 TRAIN = """
 import numpy as np, paddle
 paddle.enable_static()
@@ -94,7 +92,7 @@ def test_beside_another_paddle_it_warns_once_and_stock_runs(report_of, disguise,
     report, errors = report_of(f"from paddle_bridge import native; {disguise}{TRAIN}")
     assert report["engine_runs"] == 0
     assert errors.count("BridgeWarning") == 1
-    assert cause in errors and native.rebuild_command() in errors
+    assert cause in errors and "pip install paddlepaddle==3.3.0" in errors
 
 
 def test_ctrl_c_stops_a_training_loop():
