@@ -8,6 +8,7 @@ from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value
 
 from .registry import Number, Outputs, number, require, scalar, translates
+from .unary import trunc
 
 MAX_MULTIPLIED_EXPONENT = 8  # for floats, where each multiplication rounds
 
@@ -99,6 +100,50 @@ def minimum_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
     return maximum_grad(-x, -y, out_grad)
 
 
+@translates("fmax")
+def fmax(x: Value, y: Value) -> Value:
+    """Returns the maximum, where a number beats NaN."""
+    require(x.dtype.is_float, "Paddle compares integers as floats")
+    return ir.where((x > y) | ir.is_nan(y), x, y)
+
+
+@translates("fmin")
+def fmin(x: Value, y: Value) -> Value:
+    return -fmax(-x, -y)
+
+
+@translates("fmax_grad")
+def fmax_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    x_wins = ((x >= y) | ir.is_nan(y)).astype(x.dtype)
+    return _gradients(x, out_grad * x_wins, y, out_grad * (1 - x_wins))
+
+
+@translates("fmin_grad")
+def fmin_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    return fmax_grad(-x, -y, out_grad)
+
+
+@translates("heaviside")
+def heaviside(x: Value, y: Value) -> Value:
+    return ir.where(ir.equal(x, 0), y, (x > 0).astype(x.dtype))
+
+
+@translates("heaviside_grad")
+def heaviside_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    return _gradients(x, out_grad * 0, y, out_grad * ir.equal(x, 0).astype(x.dtype))
+
+
+@translates("copysign")
+def copysign(x: Value, y: Value) -> Value:
+    return ir.copysign(x, y)
+
+
+@translates("copysign_grad")
+def copysign_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
+    dx = ir.where(ir.equal(x, 0), x, out_grad * (ir.copysign(x, y) / x))
+    return {"x_grad": _unbroadcast(dx, x, y), "y_grad": ir.full_like(y, 0)}
+
+
 @translates("clip")
 def clip(x: Value, min: Value, max: Value) -> Value:
     low, high = scalar(min, x.dtype), scalar(max, x.dtype)
@@ -139,6 +184,14 @@ def _floored_division(x: Value, y: Value) -> tuple[Value, Value]:
 @translates("floor_divide")
 def floor_divide(x: Value, y: Value) -> Value:
     return _floored_division(x, y)[0]
+
+
+@translates("trunc_divide", takes_halves=True)
+def trunc_divide(x: Value, y: Value) -> Value:
+    if x.dtype.is_float:
+        return trunc(x / y)
+    quotient, rest = _floored_division(x, y)
+    return quotient + ((quotient < 0) & ir.not_equal(rest, 0)).astype(x.dtype)
 
 
 @translates("remainder")

@@ -26,6 +26,15 @@ def not_equal(x: Value, y: Value) -> Value:
     return ~equal(x, y)
 
 
+@translates("isclose")
+def isclose(x: Value, y: Value, *, rtol: float, atol: float, equal_nan: bool) -> Value:
+    """Compares as Paddle does, for which any number is close to an infinite `y`."""
+    y = ir.with_shape(y, x.shape)
+    gap, limit = ir.absolute(x - y), atol + rtol * ir.absolute(y).astype(DType.float64)
+    close = ir.equal(x, y) | (gap <= limit.astype(x.dtype)) | (gap - limit.astype(x.dtype) <= 1e-15)
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
+
+
 @translates("less_than")
 def less_than(x: Value, y: Value) -> Value:
     return x < y
@@ -99,6 +108,29 @@ def bitwise_xor(x: Value, y: Value) -> Value:
 @translates("bitwise_not")
 def bitwise_not(x: Value) -> Value:
     return ~x
+
+
+def _is_within_width(count: Value) -> Value:
+    return (count >= 0) & (count < 8 * count.dtype.itemsize)
+
+
+@translates("bitwise_left_shift")
+def bitwise_left_shift(x: Value, y: Value) -> Value:
+    """Shifts `x`. A count that is negative or too large shifts all of its bits out."""
+    is_within = _is_within_width(y)
+    return ir.where(is_within, ir.shift_left(x, ir.where(is_within, y, 0)), 0)
+
+
+@translates("bitwise_right_shift")
+def bitwise_right_shift(x: Value, y: Value, *, is_arithmetic: bool) -> Value:
+    is_within = _is_within_width(y)
+    count = ir.where(is_within, y, 8 * x.dtype.itemsize - 1)
+    shifted = ir.shift_right(x, count)
+    if x.dtype.is_signed and is_arithmetic:
+        return shifted
+    if x.dtype.is_signed:  # clear the copies of the sign bit
+        shifted &= ~ir.shift_left(ir.shift_right(x.dtype.lowest, count), 1)
+    return ir.where(is_within, shifted, 0)
 
 
 @translates("where")

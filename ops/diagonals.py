@@ -47,3 +47,26 @@ def diag_grad(x: Value, out_grad: Value, *, offset: int) -> Value:
     if x.rank == 2:
         return _embedded(out_grad, x.shape, offset, (0, 1), 0)
     return diagonal(out_grad, offset=offset).reshape(x.shape)
+
+
+@translates("diag_embed")
+def diag_embed(input: Value, *, offset: int, dim1: int, dim2: int) -> Value:
+    matrices = ir.unsqueeze(input, -1)
+    axes = matrices.axis(dim1), matrices.axis(dim2)
+    ir.expect(input.rank and axes[0] != axes[1], "a diagonal needs two axes")
+    *batch, length = input.shape
+    for axis in sorted(axes):
+        batch.insert(axis, length + abs(offset))
+    return _embedded(input, tuple(batch), offset, axes, 0)
+
+
+@translates("trace")
+def trace(x: Value, *, offset: int, axis1: int, axis2: int) -> Value:
+    return diagonal(x, offset=offset, axis1=axis1, axis2=axis2).sum(-1)
+
+
+@translates("trace_grad")
+def trace_grad(x: Value, out_grad: Value, *, offset: int, axis1: int, axis2: int) -> Value:
+    shape = diagonal(x, offset=offset, axis1=axis1, axis2=axis2).shape
+    line = out_grad.reshape(ir.replaced(shape, -1, 1)).broadcast_to(shape)
+    return diagonal_grad(x, line, offset=offset, axis1=axis1, axis2=axis2)

@@ -8,7 +8,7 @@ from paddle_bridge.ir import Shape, Value, WindowGeometry, dims, fused
 from paddle_bridge.ir.fused.normalization import NormOutputs
 
 from . import images
-from .registry import Outputs, corrects_paddle, is_bug_compatible, require, translates
+from .registry import Ints, Outputs, corrects_paddle, is_bug_compatible, require, translates
 
 
 def _asked_for(**libraries: bool) -> tuple[str, ...]:
@@ -177,8 +177,36 @@ def layer_norm_grad(
     return groups.gradients(x, out_grad, mean, ir.rsqrt(variance + epsilon), scale)
 
 
+def _rms_rows(x: Value, normalized_shape: Shape) -> _Groups:
+    """Returns the rows to normalise. With no shape given, they lie along the last axis."""
+    row = normalized_shape or x.shape[-1:]
+    ir.with_shape(x, x.shape[: -len(row)] + row, "the input")
+    return _Groups.trailing(x, -len(row))
+
+
+@translates("rms_norm")
+def rms_norm(x: Value, scale: Value | None, *, normalized_shape: Ints, epsilon: float) -> Outputs:
+    rows = _rms_rows(x, normalized_shape)
+    y, _, _, inv_std = rows.normalize(x, scale, None, epsilon, centre=False)
+    return {"y": y, "invvar": inv_std}
+
+
+@translates("rms_norm_grad")
+def rms_norm_grad(
+    x: Value, scale: Value | None, invvar: Value, y_grad: Value, *, normalized_shape: Ints
+) -> Outputs:
+    _, first_axis, row = _rms_rows(x, normalized_shape)
+    inv_std = invvar.reshape(x.shape[:first_axis] + (1,) * len(row))
+    normed, dnormed = x * inv_std, y_grad * scale.reshape(row) if scale else y_grad
+    through_variance = normed * (dnormed * normed).mean(range(first_axis, x.rank), keepdims=True)
+    return {
+        "x_grad": (dnormed - through_variance) * inv_std,
+        "scale_grad": scale and ir.sum_to(y_grad * normed, row).reshape(scale.shape),
+    }
+
+
 @translates("fused_rms_norm_quant")
-def rms_norm(
+def fused_rms_norm(
     x: Value,
     bias: Value | None,
     residual: Value | None,

@@ -1,13 +1,17 @@
-"""Translates max and average pooling."""
+"""Translates max, average and power pooling, and unpooling."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from paddle_bridge import ir
-from paddle_bridge.ir import Shape, Value, WindowGeometry, dims, fused
+from paddle_bridge.errors import Declined
+from paddle_bridge.ir import DType, Shape, Value, WindowGeometry, dims, fused
 
 from . import images
+from .arithmetic import power
+from .indexing import checked, put
 from .registry import Ints, Outputs, corrects_paddle, translates
 
 _EMPTY_MAXIMUM = float(np.finfo(np.float32).min)  # Paddle's maximum of nothing, in any type
@@ -183,3 +187,100 @@ def max_pool_with_index_grad(
     return fused.max_pool_with_index_grad(
         index, dy, image=image, window=pool.window, geometry=pool.geometry
     )
+
+
+def _power_window(x: Value, norm_type: float, pool: _Window | None) -> _Window:
+    ir.expect(norm_type != 0, "the norm's order must not be 0")
+    is_finite = norm_type != math.inf
+    corrects_paddle(is_finite and x.dtype is DType.float64, "float64, which it rounds to float32,")
+    if pool is None:
+        raise Declined("its windows are adaptive")
+    return pool
+
+
+@translates("lp_pool2d")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_size: Shape,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    ceil_mode: bool,
+    global_pooling: bool,
+    adaptive: bool,
+    data_format: str,
+    norm_type: float,
+) -> Value:
+    """Takes the root of each window's sum of powers. As in Paddle, the elements keep their signs."""
+    x = images.channels_first(x, data_format)
+    pool = _power_window(x, norm_type, _window_of(
+        x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
+        ceil_mode, True, global_pooling, adaptive,
+    ))  # fmt: skip
+    if norm_type == math.inf:
+        out = pool.floored(fused.max_pool(x, window=pool.window, geometry=pool.geometry))
+    else:
+        powers = ir.windows.unfold(power(x, y=norm_type), pool.window, pool.geometry)
+        out = power(powers.sum((-2, -1)), y=1 / norm_type)
+    return images.in_format(out, data_format)
+
+
+@translates("lp_pool2d_grad")
+def lp_pool_grad(
+    x: Value,
+    out: Value,
+    out_grad: Value,
+    *,
+    kernel_size: Shape,
+    strides: Ints,
+    paddings: Ints,
+    padding_algorithm: str,
+    ceil_mode: bool,
+    global_pooling: bool,
+    adaptive: bool,
+    data_format: str,
+    norm_type: float,
+) -> Value:
+    x, out, dy = (images.channels_first(value, data_format) for value in (x, out, out_grad))
+    window, geometry, _ = pool = _power_window(x, norm_type, _window_of(
+        x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
+        ceil_mode, True, global_pooling, adaptive,
+    ))  # fmt: skip
+    out, dy = (_as_pooled(value, x, pool, kernel_size) for value in (out, dy))
+    if norm_type == math.inf:
+        dx = fused.max_pool_grad(x, out, dy, window=window, geometry=geometry)
+    else:
+        out, dy = (value.reshape((*value.shape, 1, 1)) for value in (out, dy))
+        slopes = power(ir.windows.unfold(x, window, geometry) / out, y=norm_type - 1)
+        dx = ir.windows.fold(dy * slopes, x.shape[2:], geometry)
+    return images.in_format(dx, data_format)
+
+
+def _pixel_numbers(x: Value, indices: Value, image: Shape) -> Value:
+    """Returns, for each plane of `x`, the checked positions of its elements in a flat `image`."""
+    planes = (dims.product(x.shape[:2]), dims.product(x.shape[2:]))
+    pixels = ir.with_shape(indices, x.shape, "the indices").reshape(planes)
+    return checked(pixels, dims.product(image), from_end=False)
+
+
+@translates("unpool", "unpool3d")
+def unpool(x: Value, indices: Value, *, output_size: Shape) -> Value:
+    """Writes each element to its pixel in an image of zeros. Of several for one, the last wins."""
+    ir.expect(len(output_size) == x.rank - 2, f"cannot unpool {x.type} to {list(output_size)}")
+    for size in output_size:
+        ir.assume_nonnegative(size - 1, f"cannot unpool to {list(output_size)}")
+    pixels, area = _pixel_numbers(x, indices, output_size), dims.product(output_size)
+    zeros = ir.full([pixels.shape[0] * area], 0, x.dtype)
+    out = put(zeros, ir.iota(pixels.shape, 0) * area + pixels, x, 0, accumulate=False)
+    return out.reshape((*x.shape[:2], *output_size))
+
+
+@translates("unpool_grad", "unpool3d_grad")
+def unpool_grad(
+    x: Value, indices: Value, out: Value, out_grad: Value, output_size: Value | list[Value] | None
+) -> Value:
+    image = out_grad.shape[2:]
+    pixels = _pixel_numbers(x, indices, image)
+    planes = out_grad.reshape((pixels.shape[0], dims.product(image)))
+    return ir.gather(planes, pixels, 1).reshape(x.shape)

@@ -37,6 +37,16 @@ def sum_grad(x: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Valu
     return spread(out_grad.astype(x.dtype), x, reduced_axes(x, axis, reduce_all))
 
 
+@translates("nansum")
+def nansum(x: Value, *, axis: Ints, dtype: DType | None, keepdim: bool) -> Value:
+    return sum_(ir.where(ir.is_nan(x), 0, x), axis=axis, dtype=dtype, keepdim=keepdim)
+
+
+@translates("nansum_grad")
+def nansum_grad(x: Value, out_grad: Value, *, axis: Ints, reduce_all: bool) -> Value:
+    return ir.where(ir.is_nan(x), 0, sum_grad(x, out_grad, axis=axis, reduce_all=reduce_all))
+
+
 @translates("mean")
 def mean(x: Value, *, axis: Ints, keepdim: bool) -> Value:
     return _from_zero(x.mean(reduced_axes(x, axis), keepdim), x)
@@ -56,6 +66,42 @@ def mean_all(x: Value) -> Value:
 @translates("mean_all_grad")
 def mean_all_grad(x: Value, out_grad: Value) -> Value:
     return mean_grad(x, out_grad, axis=(), reduce_all=True)
+
+
+def _deviations(x: Value, axes: Ints, correction: float) -> tuple[Value, Value]:
+    """Returns `x` less its mean, and the degrees of freedom.
+
+    Those may be zero for a single element. Paddle has results of its own for other samples so small.
+    """
+    count = dims.product(x.shape[a] for a in axes)
+    fewest = 1 if correction <= 1 else math.floor(correction) + 1
+    ir.assume_nonnegative(count - fewest, f"{count} elements leave no degree of freedom")
+    return x - x.mean(axes, keepdims=True), ir.full((), count, x.dtype) - correction
+
+
+@translates("var")
+def var(x: Value, *, axis: Ints, keepdim: bool, correction: float) -> Value:
+    axes = reduced_axes(x, axis)
+    deviations, freedom = _deviations(x, axes, correction)
+    return (deviations * deviations).sum(axes, keepdim) / freedom
+
+
+@translates("var_grad")
+def var_grad(x: Value, out_grad: Value, *, axis: Ints, correction: float) -> Value:
+    axes = reduced_axes(x, axis)
+    deviations, freedom = _deviations(x, axes, correction)
+    return spread(2 / freedom * out_grad, x, axes) * deviations
+
+
+@translates("std")
+def std(x: Value, *, axis: Ints, keepdim: bool, correction: float) -> Value:
+    return ir.sqrt(var(x, axis=axis, keepdim=keepdim, correction=correction))
+
+
+@translates("std_grad")
+def std_grad(x: Value, out: Value, out_grad: Value, *, axis: Ints, correction: float) -> Value:
+    dvar = ir.where(ir.equal(out, 0), 0, out_grad / (2 * out))
+    return var_grad(x, dvar, axis=axis, correction=correction)
 
 
 def nonempty_axes(x: Value, axis: Ints) -> Ints:
@@ -150,7 +196,14 @@ def p_norm(x: Value, *, porder: float, axis: int, keepdim: bool, asvector: bool)
 
 @translates("p_norm_grad")
 def p_norm_grad(
-    x: Value, out: Value, out_grad: Value, *, porder: float, axis: int, asvector: bool
+    x: Value,
+    out: Value,
+    out_grad: Value,
+    *,
+    porder: float,
+    axis: int,
+    asvector: bool,
+    epsilon: float = 1e-12,
 ) -> Value:
     axes, sizes = reduced_axes(x, (axis,), asvector), ir.absolute(x)
     if porder == 0:
@@ -158,8 +211,21 @@ def p_norm_grad(
     if math.isinf(porder):  # as in Paddle, equal extremes each get the whole gradient
         slope = ir.equal(sizes, spread(out, x, axes)).astype(x.dtype)
     else:
-        slope = power(sizes / spread(out, x, axes), y=porder - 1)
-    return ir.where(ir.equal(x, 0), 0, spread(out_grad, x, axes) * sign(x) * slope)
+        slope = power(sizes, y=porder - 1) / spread(power(out, y=porder - 1) + epsilon, x, axes)
+    return slope * spread(out_grad, x, axes) * sign(x)
+
+
+@translates("dist")
+def dist(x: Value, y: Value, *, p: float) -> Value:
+    gap = x - y
+    nonempty_axes(gap, ())
+    return p_norm(gap, porder=p, axis=-1, keepdim=False, asvector=True)
+
+
+@translates("dist_grad")
+def dist_grad(x: Value, y: Value, out: Value, out_grad: Value, *, p: float) -> Outputs:
+    dgap = p_norm_grad(x - y, out, out_grad, porder=p, axis=-1, asvector=True)
+    return {"x_grad": ir.sum_to(dgap, x.shape), "y_grad": ir.sum_to(-dgap, y.shape)}
 
 
 @translates("frobenius_norm")

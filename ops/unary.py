@@ -207,7 +207,7 @@ def trunc(input: Value) -> Value:
     return ir.where(input < 0, ceil(input), floor(input))
 
 
-@translates("round")
+@translates("round", "rint")
 def round_(x: Value, *, decimals: int = 0) -> Value:
     if not x.dtype.is_float:
         return x
@@ -215,6 +215,6 @@ def round_(x: Value, *, decimals: int = 0) -> Value:
     return ir.round_even(x * unit) / unit if decimals >= 0 else ir.round_even(x / unit) * unit
 
 
-@translates("floor_grad", "ceil_grad", "trunc_grad", "round_grad")
+@translates("floor_grad", "ceil_grad", "trunc_grad", "round_grad", "rint_grad")
 def rounding_grad(out_grad: Value) -> Value:
     return ir.full_like(out_grad, 0)

@@ -14,7 +14,7 @@ MAX_INLINED_OPS = 64  # bounds a kernel's size
 MAX_INLINED_VIEWS = 64  # in a row, which each of their readers has to go through
 MAX_RECOMPUTED_OPS = 6
 MANY_REPEATS = 8
-SLOW_OPS = {"exp", "log", "tanh", "erf", "sin", "cos", "power"}
+SLOW_OPS = {"exp", "log", "tanh", "erf", "sin", "cos", "atan", "power"}
 SLOW_OP_COST = 12
 
 

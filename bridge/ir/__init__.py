@@ -17,13 +17,15 @@ from . import (
     views,
     windows,
 )
-from .builder import assume_equal, assume_nonnegative, building, current_builder
+from .builder import assume_equal, assume_nonnegative, bit_length, building, current_builder
 from .dims import Dim, Shape
 from .dtypes import DType
 from .effects import check, random_mask
 from .elementwise import (
     absolute,
+    atan,
     clip,
+    copysign,
     cos,
     equal,
     erf,
@@ -40,6 +42,7 @@ from .elementwise import (
     relu,
     round_even,
     rsqrt,
+    shift_left,
     shift_right,
     sin,
     sqrt,
@@ -60,6 +63,7 @@ from .views import (
     pad,
     reindex,
     replaced,
+    shifted,
     slice_axis,
     unsqueeze,
     with_shape,

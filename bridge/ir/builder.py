@@ -45,3 +45,11 @@ def assume_equal(a: Dim, b: Dim, problem: str) -> None:
     if a != b:
         assume_nonnegative(a - b, problem)
         assume_nonnegative(b - a, problem)
+
+
+def bit_length(size: Dim, most: int) -> int:
+    """Returns how many halvings take `size` to 0. A symbolic one is assumed to need at `most`."""
+    if isinstance(size, int):
+        return max(size, 0).bit_length()
+    assume_nonnegative(2**most - 1 - size, "")
+    return most

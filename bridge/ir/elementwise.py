@@ -79,6 +79,7 @@ tanh = Arithmetic("tanh", _floats)
 erf = Arithmetic("erf", _floats)
 sin = Arithmetic("sin", _floats)
 cos = Arithmetic("cos", _floats)
+atan = Arithmetic("atan", _floats)
 floor = Arithmetic("floor", _floats)
 round_even = Arithmetic("round_even", _floats)
 
@@ -89,12 +90,14 @@ divide = Arithmetic("divide", _floats)
 floor_divide = Arithmetic("floor_divide", _integers)  # dividing by zero gives zero
 fmod = Arithmetic("fmod", _floats)  # exact, with the sign of the dividend
 power = Arithmetic("power", _floats)
+copysign = Arithmetic("copysign", _floats)
 maximum = Arithmetic("maximum", _anything)  # NaN wins, here and in `minimum`
 minimum = Arithmetic("minimum", _anything)
 bit_and = Arithmetic("bit_and", _bits)
 bit_or = Arithmetic("bit_or", _bits)
 bit_xor = Arithmetic("bit_xor", _bits)
-shift_right = Arithmetic("shift_right", _integers)  # by less than the width
+shift_left = Arithmetic("shift_left", _integers)  # by less than the width, as in `shift_right`
+shift_right = Arithmetic("shift_right", _integers)
 
 equal = Arithmetic("equal", _anything, DType.bool)
 not_equal = Arithmetic("not_equal", _anything, DType.bool)

@@ -24,10 +24,12 @@ Sizes: TypeAlias = dict[Symbol, Any]
 UFUNCS: dict[str, Any] = {
     "negate": np.negative,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "atan": np.arctan,
     "round_even": np.rint,
     "bit_and": np.bitwise_and,
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
     "shift_right": np.right_shift,
 }
 _ON_ARRAYS = {"floordiv": np.floor_divide, "min": np.minimum, "max": np.maximum}

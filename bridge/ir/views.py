@@ -219,3 +219,11 @@ def pad(x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: float = 0) 
     index = [i - low for i, low in zip(dims.indices(shape), lows, strict=True)]
     inside = [edge for i, n in zip(index, x.shape, strict=True) for edge in (i, n - 1 - i)]
     return reindex(x, shape, index, inside, fill)
+
+
+def shifted(x: Value, axis: int, distance: int, fill: float = 0) -> Value:
+    """Moves the elements `distance` places along `axis`, and puts `fill` in those that they leave."""
+    i = dims.indices(x.shape)
+    source = i[axis] - distance
+    inside = source if distance > 0 else x.shape[axis] - 1 - source
+    return reindex(x, x.shape, replaced(i, axis, source), [inside], fill)

@@ -43,7 +43,7 @@ def split_invariants(
         is_kept = body.overwritten.isdisjoint(variable.storage for variable in record.writes)
         if is_plain and is_kept and reads <= fixed | given:
             invariant.append(record)
-            is_folded = reads <= fixed and record.name != "matmul"
+            is_folded = reads <= fixed and record.name not in ("matmul", "linear_v2")
             (fixed if is_folded else given).update(record.writes)
             if not is_folded and _is_work(record):
                 hoisted.add(record)

@@ -7,6 +7,7 @@ writes every `x * 2` as `x * 2 + 0`, so most such additions only stand in the wa
 from collections import Counter
 
 from paddle_bridge.ir import Graph, Node, Value, elementwise, fused, sources
+from paddle_bridge.ir.graph import Op
 
 from .rewrite import Replacement, rewrite
 
@@ -15,6 +16,13 @@ _BLIND = {
     *(elementwise.absolute, elementwise.cos, elementwise.exp, elementwise.log),
     *(fused.conv, fused.conv_input_grad, fused.conv_weight_grad, fused.linear, fused.matmul),
     *(fused.log_softmax, fused.softmax, fused.softmax_cross_entropy, fused.softmax_grad),
+}
+# These turn the sign of a zero into more than that. Each has the position of the operand.
+_SIGN_READERS: dict[Op, int] = {
+    elementwise.BITCAST: 0,
+    elementwise.power: 0,
+    elementwise.divide: 1,
+    elementwise.copysign: 1,
 }
 
 
@@ -37,8 +45,8 @@ def _signed(graph: Graph) -> set[Value]:
     """Returns the values for which the sign of a zero can reach a result."""
     signed = {value for value in graph.results if value.dtype.is_float}
     for node in reversed(graph.nodes):
-        if node.op in (elementwise.divide, elementwise.power, elementwise.BITCAST):
-            signed.add(node.operands[-1 if node.op is elementwise.divide else 0])
+        if node.op in _SIGN_READERS:
+            signed.add(node.operands[_SIGN_READERS[node.op]])
         if not signed.isdisjoint(node.outputs.values()) and not _is_blind(node):
             signed.update(x for x in node.operands if x.dtype.is_float)
     return signed

@@ -68,6 +68,12 @@ Indices divisors(const Kernel&, const Arguments& call) {
   return all_of(*call.inputs[1], [](int64_t divisor, int64_t) { return divisor != 0; });
 }
 
+// Checks positions in the result's flattened images.
+Indices pixels(const Kernel&, const Arguments& call) {
+  const phi::DDim& shape = call.outputs[0]->dims();
+  return labels(*call.inputs[1], common::product(common::slice_ddim(shape, 2, shape.size())), 0);
+}
+
 const std::map<std::string, decltype(Kernel::check_indices)> kChecks = {
     {"embedding",
      [](const Kernel& kernel, const Arguments& call) {
@@ -136,7 +142,10 @@ const std::map<std::string, decltype(Kernel::check_indices)> kChecks = {
     {"take_along_axis", along_axis},
     {"gather_nd", by_coordinates},
     {"scatter_nd_add", by_coordinates},
+    {"unpool", pixels},
+    {"unpool3d", pixels},
     {"floor_divide", divisors},
+    {"trunc_divide", divisors},
     {"remainder", divisors}};
 
 }  // namespace

@@ -5,6 +5,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from paddle import _C_ops
 
 from paddle_bridge.ops import registry
 from support import graphs, optest
@@ -111,6 +112,18 @@ CASES = [
         normal(2, 5, 7),
         normal(2, 7, 3),
     ),
+    Case(
+        "linear_v2",
+        lambda x, w, b: _C_ops.linear_v2(x, w, b, False),
+        *(normal(4, 2, 7), normal(7, 5), normal(5)),
+    ),
+    Case(
+        "linear_v2 transposed",
+        lambda x, w, b: _C_ops.linear_v2(x, w, b, True),
+        *(normal(4, 7), normal(5, 7), normal(5)),
+    ),
+    Case("cross", lambda x, y: [x.cross(y), x.cross(y, -1)], normal(2, 3, 3), normal(2, 3, 3)),
+    Case("kron", paddle.kron, normal(2, 3, 4), normal(5, 2)),
 ]
 test_op = optest.table(CASES)
 

@@ -7,7 +7,7 @@ import pytest
 
 from support import optest
 from support.graphs import assert_close
-from support.optest import Case, integers, normal
+from support.optest import Case, given, integers, normal, uniform
 from support.programs import Program, bridged
 from support.sizes import open_sizes
 
@@ -74,6 +74,32 @@ CASES = [
         normal(2, 1, 2, 3),
         reference=lambda x: np.stack([x[..., :2], x[..., 1:]], 2).max((3, 4))[:, :, None],
     ),
+    Case(
+        "lp_pool2d",
+        lambda x: [
+            F.lp_pool2d(x, 2, 3, 2, 1, ceil_mode=True),
+            F.lp_pool2d(x, 2.7, 2, data_format="NHWC"),
+            F.lp_pool2d(x, np.inf, 2, 1),
+        ],
+        uniform(0.1, 2, 2, 3, 6, 7),
+    ),
+    Case(
+        "lp_pool2d of zeros and negatives",
+        lambda x: [F.lp_pool2d(x, p, [1, 2]) for p in (1, 2, 3)],
+        given([[[[0, 0, -1, -2, 3, 0]]]]),
+        dynamic=False,
+    ),
+    Case(
+        "unpool with repeated indices",
+        partial(F.max_unpool2d, kernel_size=2, output_size=[7, 8]),
+        normal(2, 3, 3, 4),
+        integers(40, 56, 2, 3, 3, 4, dtype="int32"),
+    ),
+    Case(
+        "unpool3d",
+        lambda x: F.max_unpool3d(*F.max_pool3d(x, 2, return_mask=True), 2),
+        normal(2, 2, 4, 2, 6),
+    ),
 ]
 test_op = optest.table(CASES)
 
@@ -115,3 +141,13 @@ def test_a_maximum_keeps_nan_wherever_it_is(position):
     with bridged():
         plain, indexed, index = program.start().run()
     assert np.isnan(plain.item()) and np.isnan(indexed.item()) and index.item() == position
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_unpooling_refuses_an_index_outside_the_image(index):
+    feed = {"x": np.ones((1, 2, 1, 1), "float32"), "i": np.full((1, 2, 1, 1), index, "int32")}
+    session = Program(partial(F.max_unpool2d, kernel_size=2), feed).start()
+    with bridged():
+        session.run(i=feed["i"] * 0)
+        with pytest.raises(ValueError, match=r"unpool: an index must be in \[0, 4\)"):
+            session.run()

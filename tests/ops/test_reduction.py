@@ -3,9 +3,16 @@ from functools import partial
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from paddle import _C_ops
 
 from support import optest
 from support.optest import Case, booleans, given, integers, normal, whole
+
+
+def spreads(x, axis, keepdim=False, correction=1.0):
+    """Calls the ops that a GPU build has for `var` and `std`."""
+    return [op(x, axis, keepdim, True, correction) for op in (_C_ops.var, _C_ops.std)]
+
 
 CASES = [
     Case("sum", paddle.sum, normal(3, 50)),
@@ -60,5 +67,29 @@ CASES = [
     Case("p_norm of zeros", F.normalize, given([[0, 0], [3, 4]])),
     Case("norm", lambda x: paddle._C_ops.norm(x, 1, 1e-10, False)[0], normal(3, 4, 5)),
     Case("frobenius_norm", partial(paddle.norm, p="fro", axis=[1, 2]), normal(3, 4, 5)),
+    Case("var", partial(spreads, axis=[0, -1]), normal(4, 3, 9), also=["std", "std_grad"]),
+    Case(
+        "var of a constant and about a large mean",
+        partial(spreads, axis=[1], keepdim=True, correction=0.0),
+        given([[2, 2, 2, 2], [1e6, 1e6 + 1, 1e6 + 2, 1e6 + 5]]),
+    ),
+    Case("var of one element", partial(spreads, axis=[]), normal(), eager=False),
+    Case(
+        "nansum",
+        lambda x: [_C_ops.nansum(x, [0], None, True), _C_ops.nansum(x, [], None, False)],
+        given([[np.nan, np.nan, 1, np.inf], [np.nan, 2, 3, 4]]),
+    ),
+    Case(
+        "dist",
+        lambda x, y: [paddle.dist(x, y, p) for p in (0, 1, 2, 3, np.inf, -np.inf)],
+        whole(5, 1, 4),
+        whole(3, 4),
+    ),
+    Case("dist of zero", lambda x, y: paddle.dist(x, y), given([1, 2]), given([1, 2])),
+    Case(
+        "p_norm whose squares vanish",
+        partial(paddle.linalg.vector_norm, axis=1),
+        given([[1e-30, 0], [1e-12, 1e-12]]),
+    ),
 ]
 test_op = optest.table(CASES)

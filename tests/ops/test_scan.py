@@ -3,7 +3,7 @@ import paddle
 from paddle import _C_ops
 
 from support import optest
-from support.optest import Case, given, integers, normal
+from support.optest import Case, given, integers, normal, whole
 
 CASES = [
     Case("cumsum", lambda x: x.cumsum(1), normal(3, 300)),
@@ -25,6 +25,31 @@ CASES = [
         reference=np.cumsum,
         eager=False,
         grad=False,
+    ),
+    Case("cumprod with zeros", lambda x: [x.cumprod(0), x.cumprod(1)], whole(6, 9), kernel="scan"),
+    Case(
+        "cumprod exclusive or reversed",
+        lambda x: [_C_ops.cumprod(x, 1, True, False), _C_ops.cumprod(x, 1, False, True)],
+        whole(3, 5, 2),
+        dynamic=False,
+    ),
+    Case(
+        "cumprod beyond the range of floats",
+        lambda x: x.cumprod(1),
+        given([[2, 0, *[1e30] * 12], [2, 3, np.nan, *[1] * 11]]),
+        dynamic=False,
+    ),
+    Case("cumprod of integers", lambda x: x.cumprod(0), integers(1, 99, 30), dynamic=False),
+    Case(
+        "cummax",
+        lambda x: [*paddle.cummax(x, 1), *paddle.cummin(x, -1, "int32")],
+        given([[1, 1, 0, 3, 3, np.nan, 5, np.nan], [-np.inf, -np.inf, 2, np.inf, 0, 0, np.inf, 1]]),
+        also=["cummin", "cummin_grad"],
+    ),
+    Case(
+        "logcumsumexp",
+        lambda x: x.logcumsumexp(1),
+        given([[-100, -99, 0, 100, 99, -100], [1, -np.inf, 2, 0, -np.inf, 3]]),
     ),
 ]
 test_op = optest.table(CASES)

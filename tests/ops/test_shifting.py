@@ -27,6 +27,11 @@ CASES = [
     Case("tril", lambda x: x.tril(-1), X),
     Case("triu", lambda x: x.triu(2), normal(4, 5)),
     Case("triu of booleans", paddle.triu, booleans(4, 5)),
+    Case(
+        "temporal_shift",
+        lambda x: [F.temporal_shift(x, 3), F.temporal_shift(x, 1, 0.3, data_format="NHWC")],
+        normal(6, 9, 2, 10),
+    ),
 ]
 test_op = optest.table(CASES)
 

@@ -82,6 +82,8 @@ SIGNED = {
     "summed alone": lambda x: x.reshape([2, 1]).sum(1),
     "pow": lambda x: x.pow(2.5),
     "sign": paddle.sign,
+    "copied": lambda x: paddle.copysign(paddle.ones_like(x), x + 0) * x.atan(),
+    "an angle": lambda x: paddle.atan2(x, x + 0),
 }
 
 

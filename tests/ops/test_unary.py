@@ -24,6 +24,7 @@ CASES = [
     Case("abs of large integers", paddle.abs, integers(-(2**62), 2**62, 20)),
     Case("round to decimals", lambda x: [x.round(1), (x * 100).round(-1)], normal(20)),
     Case("log2 of powers", lambda x: x.log2().floor(), given(2.0 ** np.arange(-60, 60))),
+    Case("rint", paddle._C_ops.rint, given([-1.5, -0.5, 0.5, 2.5, 2.6])),
 ]
 test_op = optest.table(CASES)
 

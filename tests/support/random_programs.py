@@ -62,7 +62,7 @@ class Program:
             lambda x: x.cumsum(0).sin(),
             lambda x: x.astype("float64").cos().astype("float32"),
             lambda x: x[paddle.to_tensor(self.data.integers(0, len(x), 9))],
-            paddle.atan,
+            paddle.i0e,
             self.as_image,
             self.in_four_axes,
         ]

@@ -14,13 +14,14 @@ _OPERATORS = {
     "bit_and": "&",
     "bit_or": "|",
     "bit_xor": "^",
+    "shift_left": "<<",
     "shift_right": ">>",
     "equal": "==",
     "not_equal": "!=",
     "less": "<",
     "less_equal": "<=",
 }
-_MAY_OVERFLOW = {"add", "subtract", "multiply"}
+_MAY_OVERFLOW = {"add", "subtract", "multiply", "shift_left"}
 _IN_PRELUDE = {"maximum", "minimum", "floor_divide"}
 _LIBM_NAMES = {"absolute": "fabs", "round_even": "rint", "power": "pow"}
 

@@ -22,6 +22,7 @@ _BINARY = {
     "bit_and": ("", "and", "and"),
     "bit_or": ("", "or", "or"),
     "bit_xor": ("", "xor", "xor"),
+    "shift_left": ("", "shl", "shl"),
     "shift_right": ("", "ashr", "lshr"),
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
@@ -38,6 +39,7 @@ _INTRINSICS = {
 }
 # The C library has these for a whole register, under a letter for each instruction set.
 _VECTOR_FUNCTIONS, _INSTRUCTION_SETS = {"sin", "cos", "exp", "log"}, {16: "b", 32: "d", 64: "e"}
+_SCALAR_FUNCTIONS = {"tanh", "erf", "atan"}
 
 
 class Kind(NamedTuple):
@@ -205,7 +207,7 @@ class Instructions:
         return self.shuffle(self.join(*pieces), range(lanes))
 
     def _from_libm(self, function: str, x: Typed) -> Typed:
-        assert function in ("tanh", "erf") and x.kind.dtype is DType.float64, f"{function} of {x}"
+        assert function in _SCALAR_FUNCTIONS and x.kind.dtype is DType.float64, f"{function} of {x}"
         scalar = Kind(x.kind.dtype)
         if not x.kind.lanes:
             return self.emit(scalar, self.call(scalar, function, x))

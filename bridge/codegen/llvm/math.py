@@ -22,6 +22,12 @@ _ROOT_OF_ERFC = (
     3.40628189e-05,
 )
 
+# This fits atan(x) / x as a polynomial in x ** 2 on [0, 1], with the least relative error.
+_ATAN = (
+    *(1, -0.333331527, 0.199937727, -0.142110544, 0.106660004),
+    *(-0.0755220426, 0.0432117319, -0.0163678429, 0.00292066965),
+)
+
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = constant(x.dtype.round(coefficients[-1]), x.dtype)
@@ -107,6 +113,15 @@ def erf(x: Expr) -> Expr:
     return apply("copysign", result, x)
 
 
+def atan(x: Expr) -> Expr:
+    """Computes the complement of a steep angle, whose tangent is the reciprocal."""
+    size, one = apply("absolute", x), constant(1.0, x.dtype)
+    is_steep = apply("less", one, size)
+    angle = _odd_series(select(is_steep, apply("divide", one, size), size), _ATAN)
+    complement = apply("subtract", constant(x.dtype.round(math.pi / 2), x.dtype), angle)
+    return apply("copysign", select(is_steep, complement, angle), x)
+
+
 FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, log, tanh, erf)
+    function.__name__: function for function in (exp, log, tanh, erf, atan)
 }

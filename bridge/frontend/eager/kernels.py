@@ -67,7 +67,7 @@ _STRIDED_THAT_COMPUTE = {"slice_grad", "strided_slice_grad"}
 _BETTER_AT_ONCE = {"assign_value", "coalesce_tensor", "linspace"}
 
 _CONVOLUTIONS = {"conv2d", "conv2d_transpose", "depthwise_conv2d", "depthwise_conv2d_transpose"}
-_WITH_WEIGHT = {*_CONVOLUTIONS, "embedding", "matmul", "weight_only_linear"}
+_WITH_WEIGHT = {*_CONVOLUTIONS, "embedding", "linear_v2", "matmul", "weight_only_linear"}
 _WRITING_A_PART = {
     *("index_add", "index_put", "put_along_axis", "scatter"),
     *("set_value", "set_value_with_tensor"),

@@ -150,6 +150,6 @@ def _only_reads_statistics(record: OpRecord) -> bool:
     The op declares that it overwrites them even then.
     """
     attrs = record.attrs
-    return record.name in ("batch_norm", "batch_norm_") and bool(
+    return record.name in ("batch_norm", "batch_norm_", "sync_batch_norm_") and bool(
         attrs["use_global_stats"] or (attrs["is_test"] and not attrs["trainable_statistics"])
     )

@@ -23,7 +23,7 @@ from .pooling import (
     max_pool_with_index_grad,
 )
 from .resampling import resample, resample_grad
-from .scan import cumsum
+from .scan import cumprod, cumsum, linear_recurrence, running_extreme
 from .softmax import (
     log_softmax,
     log_softmax_grad,

@@ -1,14 +1,22 @@
-"""Defines running sums.
+"""Defines scans: running sums, products and extremes, and linear recurrences.
 
-They decompose into short reductions, which vectorise and accumulate little rounding error.
+Sums decompose into short reductions, which vectorise and accumulate little rounding error. The
+others decompose into steps that each double the span which an element stands for.
 """
 
-from paddle_bridge.ir import dims, views
+from collections.abc import Callable
+from typing import NamedTuple
+
+from paddle_bridge.ir import dims, sources, views
+from paddle_bridge.ir.builder import bit_length
+from paddle_bridge.ir.dtypes import DType
+from paddle_bridge.ir.elementwise import is_nan, where
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value
 
 BLOCK = 16
 LEVELS_FOR_ANY_LENGTH = 3  # levels of blocks for a symbolic length; the top one is quadratic
+MOST_DOUBLINGS = 24  # for a symbolic length
 
 
 @fused_op
@@ -39,3 +47,60 @@ def _running_sums(x: Value, levels: int) -> Value:
 
 def _delayed(x: Value) -> Value:
     return views.pad(x, [1], [-1])
+
+
+def _by_doubling(
+    join: Callable[..., tuple[Value, ...]], identities: dict[Value, float], axis: int, reverse: bool
+) -> tuple[Value, ...]:
+    """Scans some tensors together, each given with the element that changes nothing.
+
+    `join` is associative. It takes their values for one span, and then those for the next.
+    """
+    spans = tuple(identities)
+    for step in range(bit_length(spans[0].shape[axis] - 1, MOST_DOUBLINGS)):
+        distance, fills = (-1 if reverse else 1) << step, identities.values()
+        earlier = (views.shifted(x, axis, distance, f) for x, f in zip(spans, fills, strict=True))
+        spans = join(*earlier, *spans)
+    return spans
+
+
+@fused_op
+def cumprod(x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+    """Returns running products along `axis`, as `cumsum` does sums."""
+    wide = x.astype(DType.float64) if x.dtype.is_float else x  # a span's product may be extreme
+    factors = views.shifted(wide, axis, -1 if reverse else 1, 1) if exclusive else wide
+    [products] = _by_doubling(lambda a, b: (a * b,), {factors: 1}, axis, reverse)
+    return products.astype(x.dtype)
+
+
+class Extremes(NamedTuple):
+    out: Value
+    positions: Value
+
+
+@fused_op
+def running_extreme(x: Value, *, axis: int, largest: bool) -> Extremes:
+    """Finds the last of the largest or smallest elements so far. NaN beats any number."""
+
+    def join(a: Value, i: Value, b: Value, j: Value) -> tuple[Value, Value]:
+        is_replaced = (b >= a if largest else b <= a) | is_nan(b)
+        return where(is_replaced, b, a), where(is_replaced, j, i)
+
+    identities = {x: x.dtype.lowest if largest else x.dtype.highest, sources.iota(x.shape, axis): 0}
+    return Extremes(*_by_doubling(join, identities, axis, reverse=False))
+
+
+def absorbing_product(a: Value, b: Value) -> Value:
+    """Multiplies so that zero times infinity is zero, for an infinity that is only an overflow."""
+    product = a * b
+    return where(is_nan(product) & ~is_nan(a) & ~is_nan(b), 0, product)
+
+
+@fused_op
+def linear_recurrence(x: Value, factors: Value, *, axis: int, reverse: bool) -> Value:
+    """Returns `out[i] = x[i] + absorbing_product(factors[i], out[i - 1])` along `axis`."""
+
+    def join(u: Value, f: Value, v: Value, g: Value) -> tuple[Value, Value]:
+        return v + absorbing_product(g, u), absorbing_product(f, g)
+
+    return _by_doubling(join, {x: 0, factors: 1}, axis, reverse)[0]

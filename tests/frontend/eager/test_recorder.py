@@ -51,13 +51,13 @@ def test_python_runs_on_every_call():
 
 
 def test_an_unsupported_op_splits_a_trace_and_loses_nothing_else():
-    activity = assert_same_as_paddle(lambda: steps(between=paddle.atan), strict=False)
-    assert {"atan", "atan_grad"} <= set(refusals(activity))
+    activity = assert_same_as_paddle(lambda: steps(between=paddle.i0e), strict=False)
+    assert {"i0e", "i0e_grad"} <= set(refusals(activity))
     assert activity.offloaded.count("matmul") == activity.offloaded.count("matmul_grad") == 3
     [source] = (
         s
         for cause, s in activity.counted("flushes", "cause", "source")
-        if cause.startswith("atan_grad")
+        if cause.startswith("i0e_grad")
     )
     assert "dygraph.py:" in source
 
@@ -73,9 +73,9 @@ def test_strict_mode_objects_to_an_unsupported_op_in_a_layer_only():
     with bridged():
         steps()
         for _ in range(3):
-            paddle.atan(tensor(8, 256) * 2).numpy()
-        with pytest.raises(paddle_bridge.BridgeError, match="atan cannot be offloaded"):
-            steps(1, paddle.atan)
+            paddle.i0e(tensor(8, 256) * 2).numpy()
+        with pytest.raises(paddle_bridge.BridgeError, match="i0e cannot be offloaded"):
+            steps(1, paddle.i0e)
 
 
 def test_a_trace_that_never_recurs_is_never_compiled():

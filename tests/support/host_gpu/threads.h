@@ -18,7 +18,7 @@
 
 namespace math {  // in which they do not take the place of the C library's
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
-UNARY(floor) UNARY(ceil) UNARY(rint) BINARY(fmod) BINARY(pow)
+UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(atan) BINARY(copysign) BINARY(fmod) BINARY(pow)
 }
 using namespace math;
 
