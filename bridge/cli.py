@@ -7,8 +7,9 @@ import contextlib
 import json
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from . import explain as explain_model
 from . import flags
 from .errors import BridgeError
 
+_SCRIPT_SECONDS, _MODEL_SECONDS = 30.0, 2.0
+
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
@@ -25,6 +28,16 @@ def _plain_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError, BridgeError) as error:
         raise click.ClickException(str(error)) from error
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Makes SIGTERM unwind the stack as Ctrl-C does, so that child processes are ended too."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _parse_shapes(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, list[int]]:
@@ -36,18 +49,14 @@ def _parse_shapes(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str
     return shapes
 
 
-def _takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
-    shapes = click.option(
-        "--shape",
-        "shapes",
-        multiple=True,
-        callback=_parse_shapes,
-        metavar="NAME=1x3x224x224",
-        help="An input's shape. Needed where more than its first size is open.",
-    )
-    return click.argument("model", type=click.Path(path_type=Path))(shapes(command))
-
-
+_shapes_option = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    callback=_parse_shapes,
+    metavar="NAME=1x3x224x224",
+    help="The shape of a model's input. Needed where more than its first size is open.",
+)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for tools.")
 
 
@@ -69,7 +78,8 @@ def run(arguments: Sequence[str]) -> None:
 
 
 @main.command()
-@_takes_a_model
+@click.argument("model", type=click.Path(path_type=Path))
+@_shapes_option
 @_json_option
 def explain(model: Path, shapes: dict[str, list[int]], as_json: bool) -> None:
     """Show what the bridge makes of a saved inference MODEL."""
@@ -79,33 +89,82 @@ def explain(model: Path, shapes: dict[str, list[int]], as_json: bool) -> None:
         click.echo(json.dumps(explanation, indent=1))
 
 
-@main.command()
-@_takes_a_model
+def _is_script(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
+class _Bench(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Leaves all that follows a script to the script. A model's options may follow it."""
+        ctx.allow_interspersed_args = not any(word == "-m" or _is_script(word) for word in args)
+        return super().parse_args(ctx, args)
+
+
+@main.command(cls=_Bench)
+@click.argument("target", metavar="SCRIPT.py|MODEL")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGUMENTS]...")
+@click.option("-m", "is_module", is_flag=True, help="The script is a module, as in `python -m`.")
+@click.option("--steps", type=click.IntRange(1), help="Stop a script after this many steps.")
 @click.option(
     "--seconds",
-    default=2.0,
     type=click.FloatRange(0),
-    show_default=True,
-    help="How long to time each side.",
+    help=f"How long a script trains without the bridge ({_SCRIPT_SECONDS:g}, unless --steps is "
+    f"given), or how long each side of a model is timed ({_MODEL_SECONDS:g}).",
 )
+@click.option(
+    "--timeout",
+    default=300.0,
+    type=click.FloatRange(0, min_open=True),
+    show_default=True,
+    help="End a script that takes no step for this many seconds.",
+)
+@click.option("--show-output", is_flag=True, help="Copy what a script prints to stderr.")
+@_shapes_option
 @_json_option
-def bench(model: Path, shapes: dict[str, list[int]], seconds: float, as_json: bool) -> None:
-    """Time a saved inference MODEL with and without the bridge."""
-    from .diagnostics import terminal
-    from .frontend.tools.bench import compare
+def bench(
+    target: str,
+    arguments: Sequence[str],
+    is_module: bool,
+    steps: int | None,
+    seconds: float | None,
+    timeout: float,
+    show_output: bool,
+    shapes: dict[str, list[int]],
+    as_json: bool,
+) -> None:
+    """Time a training SCRIPT, or a saved inference MODEL, without and with the bridge.
 
-    with _plain_errors():
-        result = compare(model, shapes, seconds)
+    A script runs twice, with its side effects. Options go before it, as all that follows is its
+    own. Its exit status is 0 if the losses agree, 1 if they do not, 3 if a run fails, and 4 if
+    there is nothing to compare.
+    """
+    from .frontend.tools.bench import display, model, runs, script
+
+    if is_module or _is_script(target):
+        if not (is_module or Path(target).is_file()):
+            raise click.UsageError(f"there is no script {target}")
+        if shapes:
+            raise click.UsageError("--shape is for a model, and not for a script")
+        if own := sorted({"--json", "--seconds", "--steps"}.intersection(arguments)):
+            click.echo(f"The script gets {own[0]}. If it is for bench, put it first.", err=True)
+        line = ["-m", target, *arguments] if is_module else [target, *arguments]
+        is_bounded = steps is not None or seconds is not None
+        limits = runs.Limits(steps, seconds if is_bounded else _SCRIPT_SECONDS, timeout)
+        with _plain_errors(), _exiting_on_sigterm():
+            result = script.compare(line, limits, echo=show_output)
+        show, status = display.show_script, int(result["status"])
+    else:
+        if arguments or steps:
+            raise click.UsageError(f"{target} is no .py script, so it takes no arguments or steps")
+        seconds = _MODEL_SECONDS if seconds is None else seconds
+        with _plain_errors(), _exiting_on_sigterm():
+            result = model.compare(Path(target), shapes, seconds)
+        show, status = display.show_model, int(result["bridge_ms"] is None)
     if as_json:
-        return click.echo(json.dumps(result, indent=1))
-    rows = {
-        "Stock Paddle": "{stock_ms:.3f} ms",
-        "With the bridge": "{bridge_ms:.3f} ms",
-        "Speed-up": "{speedup:.2f}x on {threads} thread(s)",
-        "Ops offloaded": "{ops_offloaded} of {ops_total}",
-        "Outputs": "agree" if result["mismatch"] is None else "DIFFER: {mismatch}",
-    }
-    return terminal.show_facts({name: text.format(**result) for name, text in rows.items()})
+        click.echo(json.dumps(result, indent=1))
+    else:
+        show(result)
+    sys.exit(status)
 
 
 @main.command()

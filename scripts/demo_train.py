@@ -1,8 +1,6 @@
 """Trains a small convolutional network on scikit-learn's handwritten digits."""
 
 import json
-import statistics
-import time
 import warnings
 
 import numpy as np
@@ -49,26 +47,18 @@ def main() -> None:
     paddle.seed(0)
     network = Network()
     optimizer = paddle.optimizer.Adam(1e-3, parameters=network.parameters())
-    seconds = []
     for batch in (progress := tqdm(batches.reshape(-1, BATCH), unit="step")):
-        started = time.perf_counter()
         x, y = paddle.to_tensor(train_x[batch]), paddle.to_tensor(train_y[batch])
         loss = nn.functional.cross_entropy(network(x), y)
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
-        seconds.append(time.perf_counter() - started)
         progress.set_postfix(loss=f"{float(loss):.4f}", refresh=False)
 
     network.eval()
     with paddle.no_grad():
         predictions = network(paddle.to_tensor(test_x)).argmax(1).numpy()
-    results = {
-        "accuracy": float(np.mean(predictions == test_y)),
-        "step_ms": 1e3 * statistics.median(seconds),
-        "total_s": sum(seconds),
-    }
-    print(json.dumps(results))
+    print(json.dumps({"accuracy": round(float(np.mean(predictions == test_y)), 3)}))
 
 
 if __name__ == "__main__":

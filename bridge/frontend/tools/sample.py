@@ -30,11 +30,13 @@ class Sample:
             raise ValueError(f"the model has no input {min(unknown)}. It has {', '.join(declared)}")
         self.inputs = {name: _made_up(name, x, shapes.get(name)) for name, x in declared.items()}
 
-    def runner(self, threads: int | None = None) -> Callable[[], list[Array]]:
+    def runner(self, threads: int | None = None, onednn: bool = True) -> Callable[[], list[Array]]:
         """Makes a Predictor under the current settings, and returns a function that runs it."""
         config = self._config()
         if threads:
             config.set_cpu_math_library_num_threads(threads)
+        if not onednn:
+            config.disable_onednn()
         predictor = inference.create_predictor(config)
         outputs = predictor.get_output_names()
 

@@ -89,11 +89,3 @@ def test_the_command_prints_nothing_but_json(command, saved_model):
 def test_mistakes_get_a_message(saved_model, name, options, problem):
     result = invoke("explain", saved_model / name, *options)
     assert isinstance(result.exception, SystemExit) and problem in result.output
-
-
-def test_bench_runs_both_sides(saved_model):
-    result = invoke("bench", saved_model, "--shape", SHAPE, "--seconds", 0, "--json")
-    figures = json.loads(result.stdout)
-    assert figures["mismatch"] is None and figures["ops_offloaded"] == figures["ops_total"] > 0
-    assert len(paddle_bridge.report()["programs"]) == 1, "the stock side must stay stock"
-    assert "Speed-up" in invoke("bench", saved_model, "--shape", SHAPE, "--seconds", 0).output

@@ -1,0 +1,86 @@
+"""Judges whether two training runs computed the same losses, up to rounding.
+
+Training amplifies rounding, so two correct runs part in the end. What tells that from a wrong
+result is how they part: from rounding's own size, by degrees, and to curves that end alike.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+ROUNDING = 1e-6  # of a float32 loss, relative to its size
+TOLERANCE = 1000 * ROUNDING
+NARROW = 30  # multiplies both, for half types and for FLAGS_bridge_precision's narrower products
+MAX_GROWTH = 500  # of the difference from one step to the next, until it passes the tolerance
+MAX_FINAL_GAP = 0.1  # between the means of the last quarters, as a share of the loss's range
+_RECENT = 10
+
+Losses = Mapping[int, Sequence[float]]  # by step
+
+
+class Agreement(NamedTuple):
+    verdict: Literal["agree", "drift", "differ", "not finite", "none"]
+    explanation: str
+    largest_difference: float | None = None
+    parting_step: int | None = None  # the first that is beyond the tolerance
+
+
+class _Pair(NamedTuple):
+    step: int
+    stock: float
+    bridge: float
+
+
+def judge(stock: Losses, bridge: Losses, *, is_narrow: bool = False) -> Agreement:
+    """Compares the losses of the steps that both runs took."""
+    steps = sorted(stock.keys() & bridge.keys())
+    pairs = [_Pair(n, *each) for n in steps for each in zip(stock[n], bridge[n], strict=False)]
+    if not pairs:
+        who = "only one run computed a loss" if stock or bridge else "the script computed no loss"
+        return Agreement("none", who)
+    finite = list(itertools.takewhile(lambda pair: all(map(math.isfinite, pair)), pairs))
+    differences = list(_differences(finite))
+    largest, slack = max(differences, default=None), NARROW if is_narrow else 1
+    parting = next((i for i, each in enumerate(differences) if each > slack * TOLERANCE), None)
+    step = None if parting is None else pairs[parting].step
+
+    if len(finite) < len(pairs):
+        return Agreement("not finite", _described(pairs[len(finite)]), largest, step)
+    if parting is None:
+        how = f"to {largest:.0e} of their size" if largest else "exactly"
+        return Agreement("agree", f"{how}, in all {len(steps)} step(s) compared", largest)
+
+    before = itertools.accumulate(differences, max, initial=slack * ROUNDING)
+    growths = (now / earlier for now, earlier in zip(differences, before, strict=False))
+    if step == steps[0] or max(itertools.islice(growths, parting + 1)) > MAX_GROWTH:
+        earlier = f", after {max(differences[:parting]):.0e} at most" if parting else ""
+        jump = f"a difference of {differences[parting]:.0e}{earlier}"
+        return Agreement("differ", f"{_described(pairs[parting])}: {jump}", largest, step)
+
+    _, stocks, bridges = zip(*pairs, strict=True)
+    ends = [statistics.fmean(each[-math.ceil(len(pairs) / 4) :]) for each in (stocks, bridges)]
+    story = f"they part by degrees, and pass {slack * TOLERANCE:.0e} in step {step}"
+    story += (
+        f". Their last quarter averages {ends[0]:.4g} without the bridge and {ends[1]:.4g} with"
+    )
+    ends_alike = abs(ends[0] - ends[1]) <= MAX_FINAL_GAP * (max(stocks) - min(stocks))
+    return Agreement("drift" if ends_alike else "differ", f"{story} it", largest, step)
+
+
+def _differences(pairs: Sequence[_Pair]) -> Iterator[float]:
+    """Yields each difference, relative to the size that the loss has lately had.
+
+    A loss that crosses zero or converges to it would otherwise make any rounding look large.
+    """
+    sizes = [abs(pair.stock) for pair in pairs]
+    floor = TOLERANCE * statistics.median(sizes[:_RECENT] or [0])
+    for i, pair in enumerate(pairs):
+        lately = statistics.median(sizes[max(0, i - _RECENT) : i + 1])
+        scale = max(sizes[i], abs(pair.bridge), lately, floor)
+        yield abs(pair.bridge - pair.stock) / scale if scale else 0.0
+
+
+def _described(pair: _Pair) -> str:
+    return f"step {pair.step} has {pair.stock:.7g} without the bridge and {pair.bridge:.7g} with it"

@@ -1,0 +1,1 @@
+"""This folder goes on a measured script's `PYTHONPATH`, so that Python imports the probe in it."""
