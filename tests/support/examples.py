@@ -1,0 +1,57 @@
+"""Runs the scripts in examples/ as a user would, with the libraries of scripts/install-libraries."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LIBRARIES = ROOT / "build" / "libraries"
+
+# The libraries swallow the errors of their downloads, so a try has to end the process.
+OFFLINE = """
+import os, runpy, sys
+
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo") and not isinstance(arguments[1], str):
+        print("The example used the network:", event, arguments, file=sys.stderr)
+        os._exit(1)
+
+sys.addaudithook(refuse)
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def needs(library):
+    is_missing = not (LIBRARIES / library / "installed").exists()
+    return pytest.mark.skipif(is_missing, reason="needs scripts/install-libraries")
+
+
+def run_example(name, *arguments, folder, libraries=("paddle",), **variables):
+    """Runs an example in a folder, with no network, and returns the finished process."""
+    variables |= {
+        "PYTHONPATH": os.pathsep.join(str(LIBRARIES / library) for library in libraries),
+        "PYTHONWARNINGS": "error:Paddle Bridge",
+        "PPNLP_HOME": str(folder),
+        "PADDLE_PDX_CACHE_HOME": str(folder),
+        "PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": "True",
+        "HF_HUB_OFFLINE": "1",
+    }
+    command = [sys.executable, "-c", OFFLINE, ROOT / "examples" / name, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=os.environ | variables, cwd=folder, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
+def run_bridged(name, *arguments, folder, **options):
+    """Runs an example under the flag, and returns the finished process and the report."""
+    flags = {"FLAGS_use_bridge": "1", "FLAGS_bridge_report": "report.json"}
+    done = run_example(name, *arguments, folder=folder, **options, **flags)
+    return done, json.loads((folder / "report.json").read_text())
