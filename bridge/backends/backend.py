@@ -51,13 +51,17 @@ class Backend(abc.ABC):
     def prepare_loops(self, kernels: Sequence[LoopKernel]) -> None:  # noqa: B027
         """Does whatever work of `compile_loop` is faster for all kernels at once."""
 
+    def heeds_checks(self, step: Step) -> bool:
+        """Says whether a failed check keeps this step from running."""
+        return True
+
     def compile(self, graph: Graph, *skip: str | Origin) -> Variant:
         """Optimises, lowers and loads the graph. `skip` adds to what the options skip."""
         options = self.options.skipping(*skip)
         with Progress():
             graph = optimize(graph, options)
             lowered = lower(graph, options.library)
-            ordered = schedule(lowered)
+            ordered = schedule(lowered, self.heeds_checks)
             self.prepare_loops([step for step in ordered.steps if isinstance(step, LoopKernel)])
             steps = track(ordered.steps, "loading kernels")
             calls = [self._call(step, lowered.flushing.get(step)) for step in steps]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from paddle_bridge.codegen.memory import Buffer
@@ -23,16 +23,19 @@ class Schedule:
     aliases: Mapping[Buffer, Buffer]  # to the buffer whose memory it really uses
 
 
-def schedule(lowered: Lowered) -> Schedule:
-    """Orders the steps, copies in the updates that cannot be in place, and reuses buffers."""
-    steps, in_place = _Ordering(lowered).run()
+def schedule(lowered: Lowered, heeds_checks: Callable[[Step], bool] = lambda _: True) -> Schedule:
+    """Orders the steps, copies in the updates that cannot be in place, and reuses buffers.
+
+    A step that does not heed the checks runs even after one has failed, and so may write no input.
+    """
+    steps, in_place = _Ordering(lowered, heeds_checks).run()
     staged = [(new, old) for new, old in lowered.updates.items() if new not in in_place]
     steps += [copy_kernel(new, old) for new, old in staged if new.size != 0]
     return Schedule(steps, _with_reuse(steps, in_place))
 
 
 class _Ordering:
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, heeds_checks: Callable[[Step], bool]) -> None:
         self.steps = lowered.steps
         self.writers, self.readers = defaultdict(list), defaultdict(list)
         for i, step in enumerate(self.steps):
@@ -40,15 +43,17 @@ class _Ordering:
                 self.writers[buffer].append(i)
             for buffer in dict.fromkeys(step.reads):
                 self.readers[buffer].append(i)
-        awaited = enumerate(self.steps if lowered.updates_await_checks else ())
-        self.checks = [i for i, s in awaited if isinstance(s, Call) and s.kernel == "check"]
+        checks = [i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"]
+        self.checks = checks if lowered.updates_await_checks else []
+        self._may_write_inputs = heeds_checks if checks else lambda _: True
         self.in_place = {n: old for n, old in lowered.updates.items() if self._can_update(n, old)}
 
     def _can_update(self, new: Buffer, old: Buffer) -> bool:
         if len(self.writers[new]) != 1 or new.in_pieces:
             return False
         step = self.steps[self.writers[new][0]]
-        return old not in step.reads or step.may_overwrite(new, old)
+        is_safe = old not in step.reads or step.may_overwrite(new, old)
+        return is_safe and self._may_write_inputs(step)
 
     def run(self) -> tuple[list[Step], dict[Buffer, Buffer]]:
         """List-schedules the steps in program order, but updates first, as they free gradients."""

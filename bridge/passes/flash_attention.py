@@ -6,12 +6,13 @@ The kernels keep the scores in float32, and so leave out a half-typed model's ro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Graph, Node, Origin, Value, dims, fused, views
-from paddle_bridge.ir.elementwise import CAST, SELECT, add, bit_and, divide, multiply
+from paddle_bridge.ir.elementwise import CAST, SELECT, add, divide, multiply, subtract
+from paddle_bridge.ir.fused.absorbed import absorbed_grad
 from paddle_bridge.ir.fused.attention import attention, attention_grad, training_attention
 from paddle_bridge.ir.fused.tensor_cores import FlashOutputs, flash_attention, flash_attention_grad
 from paddle_bridge.ir.graph import Op
@@ -19,27 +20,31 @@ from paddle_bridge.ir.memo import Recursion, Steps, each
 from paddle_bridge.ir.origins import originating_from
 
 from .factors import number_in
+from .flash_masks import Masking, adding, fills_as_if_adding, hiding, only_hides
 from .precision import as_half
 from .repeats import without_repeats
 from .rewrite import Replacement
-from .scores import Chain
+from .scores import Chain, Path, changes_nothing
 from .substitute import readers_in, substitute
 from .training_attention import fuse_training_attention
 
 _ATTENTION = attention, training_attention, attention_grad
 _PRODUCT_BEFORE: dict[Op, Op] = {fused.softmax: fused.matmul, fused.softmax_grad: fused.matmul_grad}
-_HIDING_FILL = -1e4  # the mildest usual mask
-# cuDNN gives NaN for a bias near the lowest float. These hide a score just as well.
-_LOWEST_BIAS = {DType.bfloat16: -(2.0**24), DType.float16: -(2.0**15)}
-# From these on, neighbouring floats are 16 apart, and a sum keeps next to nothing of a score.
-_ABSORBING = {DType.float32: 2.0**27, DType.bfloat16: 2.0**11, DType.float16: 2.0**14}
 
 
-def use_flash_attention(graph: Graph, has_kernel: Callable[[Node], bool], narrows: bool) -> Graph:
-    """Converts the attention that has a kernel. With `narrows`, float32 counts as bfloat16."""
+def use_flash_attention(
+    graph: Graph,
+    has_kernel: Callable[[Node], bool],
+    narrows: bool,
+    sum_types: Mapping[Origin, DType] | None = None,
+) -> Graph:
+    """Converts the attention that has a kernel. With `narrows`, float32 counts as bfloat16.
+
+    `sum_types` has each softmax whose masked scores were rounded, until that was left out.
+    """
     if not any(node.op in _ATTENTION for node in graph.nodes):
         return graph
-    conversion = _Conversion(graph, has_kernel, narrows)
+    conversion = _Conversion(graph, has_kernel, narrows, sum_types or {})
     with ir.building() as built:
         for node in graph.nodes:
             if node.op in _ATTENTION:
@@ -55,9 +60,10 @@ def fuse_half_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Gra
     """
     roundings = dict(_roundings(graph))
     while roundings:
-        casts = {cast for each in roundings.values() for cast in each}
+        casts = {cast for each in roundings.values() for cast in each.casts}
+        sum_types = {origin: each.of_sum for origin, each in roundings.items() if each.of_sum}
         trial = fuse_training_attention(_without(casts, graph), has_kernel)
-        trial = use_flash_attention(trial, has_kernel, narrows=False)
+        trial = use_flash_attention(trial, has_kernel, narrows=False, sum_types=sum_types)
         left = {
             o for n in trial.nodes if n.op in (*_ATTENTION, *_PRODUCT_BEFORE) for o in n.origins
         }
@@ -73,14 +79,31 @@ class _Form(NamedTuple):
     query: Value
     keys: Value
     values: Value
-    bias: Value | None
+    masking: Masking | None
     scale: float
-    is_blind: Value | None  # for each query, whether no key is visible to it
+
+    @property
+    def operands(self) -> tuple[Value, Value, Value, Value | None]:
+        """Returns the kernels' operands, with zeros for each query that has no say."""
+        if not self.masking:
+            return self.query, self.keys, self.values, None
+        bias, is_blind, is_absorbed = self.masking
+        is_ignored = is_blind or is_absorbed
+        assert is_ignored
+        bias = bias.broadcast_to((*bias.shape[:2], self.query.shape[2], self.keys.shape[2]))
+        return ir.where(is_ignored, 0, self.query), self.keys, self.values, bias
 
 
 class _Conversion:
-    def __init__(self, graph: Graph, has_kernel: Callable[[Node], bool], narrows: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        has_kernel: Callable[[Node], bool],
+        narrows: bool,
+        sum_types: Mapping[Origin, DType],
+    ) -> None:
         self._uses, self._has_kernel, self._narrows = graph.uses, has_kernel, narrows
+        self._sum_types = sum_types
         self._forwards: dict[object, tuple[_Form, FlashOutputs] | None] = {}
         self.replacements: dict[Value, Value] = {}
 
@@ -107,26 +130,38 @@ class _Conversion:
             return {}
         form, saved = forward
         dout = (as_half(dout) or dout).astype(form.query.dtype).reshape(saved.out.shape)
-        keys, values = (_repeated(x, form.query.shape[1]) for x in (form.keys, form.values))
-        grads = flash_attention_grad(
-            form.query, keys, values, form.bias, *saved, dout, scale=form.scale
-        )
-        if form.is_blind:
-            grads = grads._replace(dquery=ir.where(form.is_blind, 0, grads.dquery))
-        return grads._asdict() if self._has_kernel(grads.dkeys.node) else {}
+        query, keys, values, bias = saved.out.node.inputs
+        assert query and keys and values
+        keys, values = (_repeated(x, query.shape[1]) for x in (keys, values))
+        grads = flash_attention_grad(query, keys, values, bias, *saved, dout, scale=form.scale)
+        if not self._has_kernel(grads.dkeys.node):
+            return {}
+        if form.masking and (is_blind := form.masking.is_blind):
+            grads = grads._replace(dquery=ir.where(is_blind, 0, grads.dquery))
+        if form.masking and bias and (is_absorbed := form.masking.is_absorbed):
+            operands = form.query, is_absorbed, values, bias, *saved, dout
+            dkeys = ir.widened(grads.dkeys) + absorbed_grad(*operands, scale=form.scale)
+            grads = grads._replace(dkeys=dkeys.astype(query.dtype))
+        return grads._asdict()
 
     def _forward(self, node: Node) -> tuple[_Form, FlashOutputs] | None:
         """Returns the kernel's forward pass, which a gradient shares with the attention itself."""
         key = node.inputs[:7], tuple(node.attrs.items())
         if key not in self._forwards:
-            form = _form_of(node, self._narrows)
-            outputs = form and flash_attention(*form[:4], scale=form.scale)
+            form = _form_of(node, self._narrows, self._sum_type(node))
+            outputs = form and flash_attention(*form.operands, scale=form.scale)
             has_kernel = outputs and self._has_kernel(outputs.out.node)
             self._forwards[key] = (form, outputs) if form and outputs and has_kernel else None
         return self._forwards[key]
 
+    def _sum_type(self, node: Node) -> DType:
+        """Returns the type in which the model stores the masked scores."""
+        if node.op is attention:
+            return DType(dict(node.attrs["roundings"]).get("masked", DType.float32))
+        return next(filter(None, map(self._sum_types.get, node.origins)), DType.float32)
 
-def _form_of(node: Node, narrows: bool) -> _Form | None:
+
+def _form_of(node: Node, narrows: bool, summed_in: DType) -> _Form | None:
     """Returns the operands of any of attention's ops, if the kernels can express it."""
     assert isinstance(node.op, type(attention))
     given, gain = dict(zip(node.op.input_names, node.inputs, strict=True)), node.attrs["gain"]
@@ -139,8 +174,13 @@ def _form_of(node: Node, narrows: bool) -> _Form | None:
     mask, visible = given["mask"], given["visible"]
     if given.get("kept") or gain <= 0 or node.attrs.get("upscale", 1) != 1:
         return None
-    if visible and not (mask and _hides_the_rest(mask, visible)):
+    if visible and (not mask or given.get("bias")):
         return None
+    if visible and mask and not only_hides(mask, gain):
+        # A fill has no gradient, so only inference can take it for a term.
+        if node.op is not attention or not fills_as_if_adding(mask, visible):
+            return None
+        visible = None
 
     def with_one_batch_axis(x: Value) -> Value:
         if any(size != 1 for size in x.shape[:-3]):
@@ -151,49 +191,19 @@ def _form_of(node: Node, narrows: bool) -> _Form | None:
     own, keys, values = (with_one_batch_axis(x.astype(dtype)) for x in stored)
     keys, values = _fewest_heads(keys, values)
     terms = [ir.widened(_compact(x)) for x in (given.get("bias"), mask) if x]
-    bias = is_blind = None
-    if terms:
-        summed_in = dtype if is_half else DType.float32
-        if node.op is attention:
-            summed_in = dict(node.attrs["roundings"]).get("masked", DType.float32)
+    scale, masking = node.attrs["scale"], None
+    if visible:
+        masking = hiding(with_one_batch_axis(_compact(visible)).astype(DType.bool), dtype)
+    elif terms:
         total = with_one_batch_axis(sum(terms[1:], terms[0]))
-        bias, is_absorbed = _moderated(total, gain, summed_in, dtype)
-        bias = bias.broadcast_to((*bias.shape[:2], own.shape[2], keys.shape[2]))
-        if visible:
-            is_blind = ~with_one_batch_axis(_compact(visible)).astype(DType.bool).max(
-                3, keepdims=True
-            )
-        own = ir.where(is_absorbed | is_blind if is_blind else is_absorbed, 0, own)
-    return _Form(own, keys, values, bias, node.attrs["scale"] * gain, is_blind)
+        longest_key = _repeated(_lengths(keys).max(2, keepdims=True), own.shape[1])
+        masking = adding(total, _lengths(own) * longest_key * abs(scale), gain, summed_in, dtype)
+    return _Form(own, keys, values, masking, scale * gain)
 
 
-def _moderated(mask: Value, gain: float, summed_in: DType, dtype: DType) -> tuple[Value, Value]:
-    """Returns a bias with the same softmax, whose rows reach up to 0 and not very far down.
-
-    Also says in which rows even the largest term absorbs the scores, as if the query were zero.
-    """
-    top = mask.max(3, keepdims=True)
-    relative = ir.where(ir.equal(mask, top), 0, mask - top) * gain
-    is_absorbed = ir.absolute(top) >= _ABSORBING[summed_in]
-    return ir.maximum(relative, _LOWEST_BIAS[dtype]).astype(dtype), is_absorbed
-
-
-def _hides_the_rest(mask: Value, visible: Value) -> bool:
-    """Says whether each score that is not visible is known to have a mask that hides it anyway."""
-    select = _behind_views(mask).node
-    if select.op is not SELECT:
-        return False
-    term, fill = (number_in(_behind_views(x)) for x in select.operands[1:])
-    has_one_fill = term == 0 or _behind_views(visible).node.op is not bit_and
-    return has_one_fill and fill is not None and fill <= _HIDING_FILL
-
-
-def _behind_views(x: Value) -> Value:
-    while x.node.op is CAST or (
-        isinstance(x.node.op, views.View) and not x.node.attrs.get("where")
-    ):
-        x = x.node.operands[0]
-    return x
+def _lengths(vectors: Value) -> Value:
+    wide = ir.widened(vectors)
+    return ir.sqrt((wide * wide).sum(3, keepdims=True))
 
 
 def _compact(x: Value) -> Value:
@@ -215,7 +225,12 @@ def _repeated(x: Value, heads: ir.Dim) -> Value:
     return copies.reshape((batch, heads, *matrix))
 
 
-def _roundings(graph: Graph) -> Iterator[tuple[Origin, list[Node]]]:
+class _Roundings(NamedTuple):
+    casts: list[Node]
+    of_sum: DType | None  # the half type of the scores, once the last mask is added
+
+
+def _roundings(graph: Graph) -> Iterator[tuple[Origin, _Roundings]]:
     """Yields each softmax or its gradient, with the casts to a half type between its products."""
     if not any(value.dtype.is_half for value in graph.uses):
         return
@@ -230,7 +245,17 @@ def _roundings(graph: Graph) -> Iterator[tuple[Origin, list[Node]]]:
                 pending += (n for n in following if n not in steps)
                 steps += following
             if casts := [step for step in steps if step.op is CAST and step.out.dtype.is_half]:
-                yield node.origins[0], casts
+                yield node.origins[0], _Roundings(casts, _type_of_sum(path))
+
+
+def _type_of_sum(path: Path) -> DType | None:
+    dtype = None
+    for step in path.steps:
+        if step.node.op in (add, subtract) and not changes_nothing(step):
+            dtype = None
+        elif step.node.out.dtype.is_half:
+            dtype = dtype or step.node.out.dtype
+    return dtype
 
 
 def _moves_weights(node: Node) -> bool:

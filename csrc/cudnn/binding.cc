@@ -1,5 +1,7 @@
 #include "cudnn/binding.h"
 
+#include <algorithm>
+
 namespace bridge::gpu {
 namespace {
 
@@ -17,12 +19,11 @@ bool is_aligned(const void* address) {
 
 }  // namespace
 
-Binding::Binding(Instance& instance, GpuResidence& residence,
-                 std::shared_ptr<const Constants> constants)
+Binding::Binding(Instance& instance, GpuResidence& residence, std::shared_ptr<PlanMirrors> shared)
     : instance_(instance),
       residence_(residence),
       stream_(residence.stream),
-      constants_(std::move(constants)) {
+      shared_(std::move(shared)) {
   const Plan& plan = instance.plan();
   std::vector<bool> is_updated(plan.inputs.size());
   for (const size_t index : plan.updated) is_updated[index] = true;
@@ -33,10 +34,8 @@ Binding::Binding(Instance& instance, GpuResidence& residence,
     const bool is_written = is_output || (buffer.home == Home::kInput && is_updated[buffer.index]);
     slots_.push_back({buffer.home, buffer.index, bytes, !is_output, is_written});
   }
-  // The schedule puts every update after the last check, except in a loop's iteration.
-  for (const Step& step : plan.steps) {
-    ++phases_[2];
-    if (step.kernel == "check") phases_[1] = phases_[2];
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    if (plan.steps[i].kernel == "check") checked_steps_ = i + 1;
   }
 }
 
@@ -46,20 +45,27 @@ bool Binding::run(const std::vector<void*>& inputs, const std::vector<void*>& ou
   find_tensors(inputs, outputs, mirrors);
   const std::vector<std::byte*> pieces = is_apart ? place_apart() : std::vector<std::byte*>();
   std::byte* const arena = is_apart ? apart_.front().data() : place_in_arena();
-  instance_.constants = addresses_of(Home::kConstant, constants_->size());
+  instance_.constants = addresses_of(Home::kConstant, instance_.plan().constants.size());
   instance_.bind(addresses_of(Home::kInput, inputs.size()),
                  addresses_of(Home::kOutput, outputs.size()), arena, pieces);
   relay_in();
 
-  const Recording* recording = nullptr;
-  if ((stream_.context.timed = seconds)) {
+  Context& context = stream_.context;
+  context.verdict = checked_steps_ ? stream_.verdict.on_device() : nullptr;
+  cudaGraphExec_t recording = nullptr;
+  if ((context.timed = seconds)) {
     stream_.finish();
   } else if (!is_apart) {
     std::vector<void*> addresses{arena};
     for (const Slot& slot : slots_) addresses.push_back(slot.used);
-    recording = replayer_.recording_for(std::move(addresses), instance_, phases_, stream_.context);
+    recording = replayer_.recording_for(std::move(addresses), context.stream.get(),
+                                        [this] { enqueue(true, nullptr); });
   }
-  launch(recording, seconds);
+  if (const auto failure = launch(recording, seconds)) {
+    const Setting& message = instance_.plan().steps[failure->step].settings.at("message");
+    throw std::invalid_argument(std::get<std::string>(message) + ", but got " +
+                                std::to_string(failure->culprit));
+  }
   if (is_apart) stream_.finish(), apart_.clear();
   return recording;
 }
@@ -68,16 +74,14 @@ bool Binding::run(const std::vector<void*>& inputs, const std::vector<void*>& ou
 void Binding::find_tensors(const std::vector<void*>& inputs, const std::vector<void*>& outputs,
                            const Mirrors& mirrors) {
   for (Slot& slot : slots_) {
-    const auto take = [&slot](const void* host, Mirror* mirror) {
-      slot.host = const_cast<void*>(host);
-      slot.mirror = host ? static_cast<GpuMirror*>(mirror) : nullptr;
+    const auto take = [&slot](const Destination& tensor) {
+      slot.host = tensor.data;
+      slot.mirror = tensor.data ? static_cast<GpuMirror*>(tensor.mirror) : nullptr;
     };
     const size_t i = slot.index;
-    if (slot.home == Home::kInput) take(inputs[i], mirrors.inputs[i]);
-    if (slot.home == Home::kOutput) take(outputs[i], mirrors.outputs[i]);
-    if (slot.home == Home::kConstant) {
-      take(instance_.plan().constants[i].data(), (*constants_)[i].get());
-    }
+    if (slot.home == Home::kInput) take(source_of(slot, inputs[i], mirrors.inputs[i]));
+    if (slot.home == Home::kOutput) take({outputs[i], mirrors.outputs[i]});
+    if (slot.home == Home::kConstant) take(shared_->constant(i));
     if (slot.mirror) slot.mirror->claim();
   }
   for (Slot& slot : slots_) {
@@ -85,6 +89,13 @@ void Binding::find_tensors(const std::vector<void*>& inputs, const std::vector<v
     slot.moves = slot.moves << 1 | (slot.own && own != slot.own);
     slot.used = slot.own = own;
   }
+}
+
+// Returns the input, or the plan's own copy if it is a scalar that only the host has.
+Destination Binding::source_of(const Slot& slot, void* input, Mirror* mirror) {
+  const bool is_scalar = input && !slot.is_written && slot.bytes <= PlanMirrors::kScalarBytes;
+  if (!is_scalar || (mirror && mirror->is_on_device())) return {input, mirror};
+  return shared_->scalar(slot.index, input, slot.bytes);
 }
 
 // Finds places for the tensors that are to be relayed, and returns the arena that follows them.
@@ -131,9 +142,16 @@ std::vector<void*> Binding::addresses_of(Home home, size_t count) const {
   return addresses;
 }
 
+// Says whether relaying a slot out after a failed check could spoil an input. That includes an
+// output in an input's memory, as a cache is that grows in place.
+bool Binding::holds_input(const Slot& slot) const {
+  const auto is_there = [&](const Slot& other) { return other.is_read && other.host == slot.host; };
+  return slot.is_read || (checked_steps_ && std::any_of(slots_.begin(), slots_.end(), is_there));
+}
+
 void Binding::relay_in() {
   for (const Slot& slot : slots_) {
-    if (!slot.is_read || slot.used == slot.own) continue;
+    if (slot.used == slot.own || !holds_input(slot)) continue;
     slot.own ? stream_.context.copy(slot.used, slot.own, slot.bytes, cudaMemcpyDeviceToDevice)
              : stream_.upload(slot.used, slot.host, slot.bytes);
   }
@@ -151,39 +169,44 @@ void Binding::relay_out() {
   if (is_awaited) stream_.finish();
 }
 
-// Launches the steps up to the last check, and the rest only if all checks have passed.
-void Binding::launch(const Recording* recording, double* seconds) {
-  stream_.context.verdicts.clear();
-  launch_phase(0, recording, seconds);
-  const std::vector<Verdict>& verdicts = recording ? recording->verdicts : stream_.context.verdicts;
-  if (!verdicts.empty()) stream_.finish();
+// A launch may need memory too, since CUDA loads a kernel's code when it is first used. None can be
+// freed during a capture.
+void Binding::enqueue(bool is_captured, double* seconds) {
+  if (checked_steps_) stream_.verdict.clear();
+  for (size_t step = 0; step < instance_.plan().steps.size(); ++step) {
+    const auto work = [&] { instance_.run_steps(step, step + 1, seconds); };
+    stream_.context.step = step;
+    is_captured ? work() : residence_.with_room(work);
+    if (step + 1 == checked_steps_) stream_.verdict.send(is_captured);
+    launched_steps_ = step + 1;
+  }
+}
 
-  // This precedes the verdicts, since an iteration may have made updates already.
+// Launches the whole run, and only then waits for its verdict. After a failed check, what is
+// relayed out of an input is what was relayed in.
+std::optional<Verdict::Failure> Binding::launch(cudaGraphExec_t recording, double* seconds) {
   bool updates_mirror = false;
   for (const Slot& slot : slots_) {
     if (!slot.is_written || !slot.mirror) continue;
     slot.mirror->mark_written();
     updates_mirror |= slot.is_read;
   }
-  for (const Verdict& verdict : verdicts) verdict();
+  launched_steps_ = 0;
   try {
-    launch_phase(1, recording, seconds);
-    relay_out();
-  } catch (const std::exception& error) {
-    if (!updates_mirror) throw;
-    throw Interrupted(std::string(error.what()) + ". Only some of the step's updates may be made");
-  }
-}
-
-// A launch may need memory too, since CUDA loads a kernel's code when it is first used.
-void Binding::launch_phase(size_t phase, const Recording* recording, double* seconds) {
-  if (!recording) {
-    for (size_t step = phases_[phase]; step < phases_[phase + 1]; ++step) {
-      residence_.with_room([&] { instance_.run_steps(step, step + 1, seconds); });
+    if (recording) {
+      const cudaStream_t stream = stream_.context.stream.get();
+      residence_.with_room(
+          [&] { check(cudaGraphLaunch(recording, stream), "replaying a program"); });
+      launched_steps_ = instance_.plan().steps.size();
+    } else {
+      enqueue(false, seconds);
     }
-  } else if (const cudaGraphExec_t graph = recording->graphs[phase].get()) {
-    const cudaStream_t stream = stream_.context.stream.get();
-    residence_.with_room([&] { check(cudaGraphLaunch(graph, stream), "replaying a program"); });
+    relay_out();
+    return checked_steps_ ? stream_.verdict.receive() : std::nullopt;
+  } catch (const std::exception& error) {
+    // The schedule puts every update after the last check, except in a loop's iteration.
+    if (!updates_mirror || launched_steps_ < checked_steps_) throw;
+    throw Interrupted(std::string(error.what()) + ". Only some of the step's updates may be made");
   }
 }
 

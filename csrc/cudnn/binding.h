@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/device.h"
+#include "cudnn/plan_mirrors.h"
 #include "cudnn/replay.h"
-#include "cudnn/residence.h"
 
 namespace bridge::gpu {
 
@@ -12,9 +12,7 @@ namespace bridge::gpu {
 // or keep moving, like a batch or a loss, and so would keep the run from being replayed.
 class Binding {
  public:
-  using Constants = std::vector<std::shared_ptr<Mirror>>;
-
-  Binding(Instance& instance, GpuResidence& residence, std::shared_ptr<const Constants> constants);
+  Binding(Instance& instance, GpuResidence& residence, std::shared_ptr<PlanMirrors> shared);
 
   // Runs the instance, and says whether that was a replay. It needs the stream's turn, with no work
   // in flight, and may leave some. With `is_apart` each buffer has an allocation of its own.
@@ -38,20 +36,23 @@ class Binding {
 
   void find_tensors(const std::vector<void*>& inputs, const std::vector<void*>& outputs,
                     const Mirrors& mirrors);
+  Destination source_of(const Slot& slot, void* input, Mirror* mirror);
   std::byte* place_in_arena();
   std::vector<std::byte*> place_apart();
   std::vector<void*> addresses_of(Buffer::Home home, size_t count) const;
+  bool holds_input(const Slot& slot) const;
   void relay_in();
   void relay_out();
-  void launch(const Recording* recording, double* seconds);
-  void launch_phase(size_t phase, const Recording* recording, double* seconds);
+  void enqueue(bool is_captured, double* seconds);
+  std::optional<Verdict::Failure> launch(cudaGraphExec_t recording, double* seconds);
 
   Instance& instance_;
   GpuResidence& residence_;
   Stream& stream_;
-  const std::shared_ptr<const Constants> constants_;
+  const std::shared_ptr<PlanMirrors> shared_;
   std::vector<Slot> slots_;
-  Phases phases_{};
+  size_t checked_steps_ = 0;   // those up to the last check
+  size_t launched_steps_ = 0;  // of the current run
   Replayer replayer_;
   std::vector<DeviceMemory> apart_;
 };

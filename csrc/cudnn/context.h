@@ -1,16 +1,12 @@
 // Defines the stream and library handles that a GPU's kernels share, and the kernels' base class.
 #pragma once
 
-#include <functional>
 #include <unordered_map>
 
 #include "core/kernel.h"
 #include "cudnn/status.h"
 
 namespace bridge::gpu {
-
-// Inspects what a run left in host memory, and throws if the run must have no effect.
-using Verdict = std::function<void()>;
 
 struct Context {
   // Makes its handles on the calling thread's current GPU.
@@ -27,7 +23,9 @@ struct Context {
   Owned<cublasLtHandle_t, cublasLtDestroy> cublas;
   std::unordered_map<std::string, cudaKernel_t> functions;  // generated code, by its source
 
-  std::vector<Verdict> verdicts;  // of the steps launched so far in this run
+  // These describe the launch under way.
+  void* verdict = nullptr;  // on the device, or null if the plan has no checks. See `verdict.h`
+  size_t step = 0;
   bool timed = false;
 };
 

@@ -103,26 +103,19 @@ void GpuDevice::release(void* tensor, size_t) {
   });
 }
 
-// Returns mirrors of the plan's constants. They include a served model's weights, so all of a
-// plan's instances share them.
-std::shared_ptr<const Binding::Constants> GpuDevice::constants_of(const Plan& plan) {
-  for (auto entry = constants_.begin(); entry != constants_.end();) {
-    entry = entry->second.expired() ? constants_.erase(entry) : std::next(entry);
+std::shared_ptr<PlanMirrors> GpuDevice::mirrors_of(const Plan& plan) {
+  for (auto entry = plan_mirrors_.begin(); entry != plan_mirrors_.end();) {
+    entry = entry->second.expired() ? plan_mirrors_.erase(entry) : std::next(entry);
   }
-  if (auto shared = constants_[&plan].lock()) return shared;
-
-  auto constants = std::make_shared<Binding::Constants>();
-  for (const Constant& each : plan.constants) {
-    constants->push_back(residence_.mirror(const_cast<char*>(each.data()), each.size(), nullptr));
-  }
-  constants_[&plan] = constants;
-  return constants;
+  auto mirrors = plan_mirrors_[&plan].lock();
+  if (!mirrors) plan_mirrors_[&plan] = mirrors = std::make_shared<PlanMirrors>(plan, residence_);
+  return mirrors;
 }
 
 Binding& GpuDevice::binding_of(Instance& instance) {
   if (!instance.device_state) {
     instance.device_state =
-        std::make_shared<Binding>(instance, residence_, constants_of(instance.plan()));
+        std::make_shared<Binding>(instance, residence_, mirrors_of(instance.plan()));
   }
   return *static_cast<Binding*>(instance.device_state.get());
 }

@@ -43,7 +43,7 @@ class GpuDevice : public Device {
   };
 
   Binding& binding_of(Instance& instance);
-  std::shared_ptr<const Binding::Constants> constants_of(const Plan& plan);
+  std::shared_ptr<PlanMirrors> mirrors_of(const Plan& plan);
 
   const int ordinal_;
   GpuResidence& residence_;  // which is never freed, as tensors may outlive the device
@@ -51,7 +51,7 @@ class GpuDevice : public Device {
   int architecture_;
   std::mutex mutex_;  // is held by the thread that has entered, which may wait for Python
   std::list<Library> libraries_;
-  std::unordered_map<const Plan*, std::weak_ptr<const Binding::Constants>> constants_;
+  std::unordered_map<const Plan*, std::weak_ptr<PlanMirrors>> plan_mirrors_;
   std::unordered_map<const void*, std::shared_ptr<Mirror>> kept_;
   int64_t replays_ = 0;
 };

@@ -24,6 +24,7 @@ Launch::Launch(const KernelSpec& spec)
   }
   pointers_.resize(slots_.size() + offsets_.size() - 1);
   parameters_.push_back(0);  // the round
+  arguments_.push_back(&context_.verdict);
   for (void*& pointer : pointers_) arguments_.push_back(&pointer);
   for (int64_t& parameter : parameters_) arguments_.push_back(&parameter);
 }
@@ -50,7 +51,7 @@ namespace {
 
 const Registered<Launch> loop("loop"), argsort("argsort"), scatter_rows("scatter_rows"), ctc("ctc"),
     append("append"), roi_align("roi_align"), roi_align_grad("roi_align_grad"), nms("nms"),
-    multiclass_nms("multiclass_nms"), proposals("proposals");
+    multiclass_nms("multiclass_nms"), proposals("proposals"), absorbed_grad("absorbed_grad");
 
 }  // namespace
 }  // namespace bridge::gpu

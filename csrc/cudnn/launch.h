@@ -1,5 +1,5 @@
-// Runs code that NVRTC compiled, once or in several rounds. Its arguments are the operands, the
-// parts of its scratch memory, the parameters, and then the number of the round.
+// Runs code that NVRTC compiled, once or in several rounds. Its arguments are the run's verdict,
+// the operands, the parts of its scratch memory, the parameters, and then the number of the round.
 #pragma once
 
 #include "cudnn/context.h"

@@ -5,15 +5,13 @@ namespace {
 
 constexpr size_t kReplaysToPayOff = 16;
 
-using Replayable = decltype(Recording::graphs)::value_type;
-
 // Returns null if that fails, as not every library call can be captured. An error with another
 // cause recurs when the steps are launched directly.
-Replayable capture(Instance& instance, size_t first, size_t end, cudaStream_t stream) {
+Replayer::Recording capture(cudaStream_t stream, const std::function<void()>& enqueue) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "recording a program");
   bool is_complete = true;
   try {
-    instance.run_steps(first, end);
+    enqueue();
   } catch (const std::exception&) {
     is_complete = false;
   }
@@ -22,39 +20,28 @@ Replayable capture(Instance& instance, size_t first, size_t end, cudaStream_t st
   const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
   cudaGraphExec_t replayable = nullptr;
   if (is_complete && cudaGraphInstantiate(&replayable, captured, 0) == cudaSuccess) {
-    return Replayable(replayable);
+    return Replayer::Recording(replayable);
   }
   static_cast<void>(cudaGetLastError());
   return nullptr;
 }
 
-std::optional<Recording> record(Instance& instance, const Phases& phases, Context& context) {
-  Recording recording;
-  for (size_t i = 0; i < recording.graphs.size(); ++i) {
-    if (phases[i] == phases[i + 1]) continue;
-    recording.graphs[i] = capture(instance, phases[i], phases[i + 1], context.stream.get());
-    if (!recording.graphs[i]) return std::nullopt;
-  }
-  recording.verdicts = context.verdicts;
-  return recording;
-}
-
 }  // namespace
 
-const Recording* Replayer::recording_for(std::vector<void*> addresses, Instance& instance,
-                                         const Phases& phases, Context& context) {
+cudaGraphExec_t Replayer::recording_for(std::vector<void*> addresses, cudaStream_t stream,
+                                        const std::function<void()>& enqueue) {
   repeats_ = addresses == latest_ ? repeats_ + 1 : 0;
   latest_ = std::move(addresses);
-  if (!recording_ || recording_->addresses != latest_) {
+  if (!recording_ || recorded_ != latest_) {
     if (!is_recordable_ || repeats_ < patience_) return nullptr;
-    if (recording_) patience_ = recording_->replays < kReplaysToPayOff ? 2 * patience_ : 1;
-    context.verdicts.clear();
-    recording_ = record(instance, phases, context);
-    if (!(is_recordable_ = recording_.has_value())) return nullptr;
-    recording_->addresses = latest_;
+    if (recording_) patience_ = replays_ < kReplaysToPayOff ? 2 * patience_ : 1;
+    recording_ = capture(stream, enqueue);
+    is_recordable_ = bool(recording_);
+    recorded_ = latest_;
+    replays_ = 0;
   }
-  ++recording_->replays;
-  return &*recording_;
+  ++replays_;
+  return recording_.get();
 }
 
 }  // namespace bridge::gpu

@@ -9,6 +9,7 @@
 #include "cudnn/context.h"
 #include "cudnn/current_gpu.h"
 #include "cudnn/memory.h"
+#include "cudnn/verdict.h"
 
 namespace bridge::gpu {
 
@@ -42,6 +43,7 @@ class Stream {
   void abandon() noexcept;
 
   Context context;
+  const Verdict verdict{context};
 
  private:
   struct Arrival {

@@ -71,11 +71,13 @@ struct Cache {
   }
 }& cache = *new Cache;
 
-// The replay gives the right results, but a GPU's user would not expect it.
-void warn_of_replay(const std::bad_alloc& error) {
+// The replay gives the right results, but a GPU's user would not expect it. A lack of memory and a
+// fault each get one warning.
+template <typename Error>
+void warn_of_replay(const char* opening, const Error& error) {
   static std::atomic<bool> has_warned = false;
   if (has_warned.exchange(true)) return;
-  std::fprintf(stderr, "Paddle Bridge %s. Paddle runs such steps on the CPU.\n", error.what());
+  std::fprintf(stderr, "%s %s. Paddle runs such steps on the CPU.\n", opening, error.what());
 }
 
 bool is_worth_compiling(const Trace& trace) {
@@ -177,7 +179,10 @@ bool Variant::try_run(Runnable& code, Trace& trace, const std::vector<int64_t>& 
     trace.fault = error.what();
     throw;
   } catch (const std::bad_alloc& error) {
-    if (residence) warn_of_replay(error);
+    if (residence) warn_of_replay("Paddle Bridge", error);
+    throw;
+  } catch (const std::runtime_error& error) {
+    if (residence) warn_of_replay("Paddle Bridge could not run a step:", error);
     throw;
   }
   for (size_t i = 0; i < outputs.size(); ++i)

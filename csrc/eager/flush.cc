@@ -72,7 +72,9 @@ void Recorder::postpone(Miss& miss, const std::string& line) {
 // Runs or launches the trace being recorded, unless it has no code. Says whether it did.
 bool Recorder::finish_if_compiled(const Signature& signature) {
   // After a chunk has failed, only a replay can leave out what a script would not have reached.
-  const Outcome outcome = failure_ ? Outcome::kBadData : try_variants(trace_, signature);
+  const bool follows_fault = failure_ && failure_->code == common::ErrorCode::EXTERNAL;
+  const Outcome after_failure = follows_fault ? Outcome::kFault : Outcome::kBadData;
+  const Outcome outcome = failure_ ? after_failure : try_variants(trace_, signature);
   if (outcome == Outcome::kRefused) return false;
   if (outcome != Outcome::kLaunched) {
     conclude(trace_, outcome);
@@ -118,8 +120,10 @@ Recorder::Outcome Recorder::run(const Variant& variant, Runnable& code, Trace& t
     if (!variant.try_run(code, trace, signature.numbers)) return Outcome::kRefused;
   } catch (const std::bad_alloc&) {
     return Outcome::kNoMemory;
-  } catch (const std::exception&) {
+  } catch (const std::invalid_argument&) {
     return Outcome::kBadData;
+  } catch (const std::exception&) {
+    return Outcome::kFault;
   }
   statistics.calls_in_engine += trace.calls.size();
   return Outcome::kRan;
@@ -130,6 +134,7 @@ void Recorder::conclude(Trace& trace, Outcome outcome) {
   if (outcome == Outcome::kAwaitsCode) run_in_paddle(trace, Reason::kNotRecurring);
   if (outcome == Outcome::kChecked) run_in_paddle(trace, Reason::kChecked);
   if (outcome == Outcome::kNoMemory) run_in_paddle(trace, Reason::kNoMemory);
+  if (outcome == Outcome::kFault) run_in_paddle(trace, Reason::kFault);
   // Paddle's kernels decide whether bad data is an error.
   if (outcome == Outcome::kBadData) run_in_paddle(trace, Reason::kBadIndex);
 }

@@ -31,6 +31,7 @@ enum class Reason {
   kSmallWrite,
   kBadIndex,
   kNoMemory,
+  kFault,
   kNotRecurring,
   kTooLittleWork,
   kNotCompiled,

@@ -64,7 +64,16 @@ class Recorder {
   friend void flush_all();
   friend void after_fork_in_child();
 
-  enum class Outcome { kRan, kLaunched, kRefused, kAwaitsCode, kBadData, kNoMemory, kChecked };
+  enum class Outcome {
+    kRan,
+    kLaunched,
+    kRefused,
+    kAwaitsCode,
+    kBadData,
+    kNoMemory,
+    kFault,
+    kChecked
+  };
   struct Launched {
     Trace trace;
     Signature signature;

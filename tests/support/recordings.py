@@ -155,6 +155,8 @@ def of_gpu_paths():
     padding = np.zeros((2, 1, 1, 37), "float32")
     padding[0, ..., 30:] = padding[1] = np.finfo("float32").min  # the second is all padding
     causal = np.triu(np.full((21, 37), -np.inf, "float32"), 1)
+    is_seen = np.tri(70, dtype=bool) & (np.arange(70) >= np.reshape([66, 3], (2, 1, 1, 1)))
+    left_padded = np.where(is_seen, 0, np.finfo("float32").min).astype("float32")
     images, wide = [(4, 8, 9, 7)] * 2, [(3, 5, 40, 41)] * 2
     ties = rng.choice(np.array([0, 1, 2, np.nan, -np.inf], "float32"), (3, 1500))
     with_nan = rng.standard_normal((2, 8, 9, 9), "float32")
@@ -235,6 +237,11 @@ def of_gpu_paths():
             "attention and its gradient",
             attend_and_back,
             *((2, 4, 21, 16), (2, 2, 37, 16), (2, 2, 37, 16), (2, 4, 21, 16), causal[None, None]),
+        ),
+        row(
+            "attention and its gradient, with queries that see only padding",
+            attend_and_back,
+            *((2, 4, 70, 16), (2, 2, 70, 16), (2, 2, 70, 16), (2, 4, 70, 16), left_padded),
         ),
         row("broadcast product", fused.matmul, (4, 1, 3, 5), (1, 2, 5, 7)),
     ]

@@ -1,17 +1,21 @@
-"""Requests cuDNN's fused attention and its gradient, which have engines for the half types."""
+"""Requests cuDNN's fused attention and its gradient, and what `attention.cuh` adds to that."""
 
-from paddle_bridge.ir import Dim, Node, Value
+from paddle_bridge.codegen.cuda.scalars import literal
+from paddle_bridge.ir import Dim, DType, Node, Value, dims
+from paddle_bridge.ir.fused.absorbed import absorbed_grad
 from paddle_bridge.ir.fused.tensor_cores import flash_attention, flash_attention_grad
 from paddle_bridge.lowering.library import Operand, Request, heads_side_by_side, row_major
 
+from .launch import handwritten
 from .support import Format, dense_and_aligned, supports
 
 _AMPERE, _HOPPER = 8, 9
 _KEYS_IN_TILE, _FIRST_VERSION_THAT_MASKS_HALF_A_TILE = 128, 92600
+_KEYS_OF_A_BLOCK = 64  # in `attention.cuh`
 
 
 def _operand(name: str, value: Value) -> Operand:
-    order = row_major if name in ("bias", "log_sum_exp") else heads_side_by_side
+    order = row_major if name in ("bias", "log_sum_exp", "is_absorbed") else heads_side_by_side
     return dense_and_aligned(value, order)
 
 
@@ -45,4 +49,31 @@ def fused_attention(node: Node, layout: Format) -> Request | None:
         {name: value and _operand(name, value) for name, value in named},
         {name: _operand(name, value) for name, value in node.outputs.items()},
         settings={**layout.settings, "scale": node.attrs["scale"]},
+    )
+
+
+@supports(absorbed_grad)
+def absorbed(node: Node, layout: Format) -> Request:
+    """Takes the operands as cuDNN's gradient does, so they share their memory."""
+    given = dict(zip(absorbed_grad.input_names, node.operands, strict=True))
+    (batch, heads, queries, width), values, bias = (
+        given["query"].shape,
+        given["values"],
+        given["bias"],
+    )
+    keys, inputs = values.shape[2], {name: _operand(name, x) for name, x in given.items()}
+    sizes = {
+        "heads": heads,
+        "queries": queries,
+        "keys": keys,
+        "bias_per_batch": dims.product(bias.shape[1:]) * (bias.shape[0] != 1),
+        "bias_per_head": queries * keys * (bias.shape[1] != 1),
+    }
+    return handwritten(
+        Request("absorbed_grad", inputs, {"dkeys": _operand("dkeys", node.out)}),
+        "attention",
+        f"absorbed_grad<from_{values.dtype}, {width}, {values.shape[3]}>"
+        f"({', '.join([*inputs, 'dkeys', *sizes])}, {literal(node.attrs['scale'], DType.float32)})",
+        sizes,
+        [batch * heads * dims.ceil_div(keys, _KEYS_OF_A_BLOCK)],
     )

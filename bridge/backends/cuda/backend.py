@@ -16,6 +16,7 @@ from paddle_bridge.flags import Settings
 from paddle_bridge.ir.evaluate import Array
 from paddle_bridge.lowering.library import Call
 from paddle_bridge.lowering.plan import Kernels, Plan
+from paddle_bridge.lowering.steps import Step
 from paddle_bridge.passes.pipeline import Options
 
 from .launch import Launch
@@ -53,6 +54,10 @@ class GpuBackend(Backend):
     def load(self, plan: Plan, kernels: Kernels) -> Variant:
         self.jit.load(sources_of(plan), self._threads)
         return super().load(plan, kernels)
+
+    def heeds_checks(self, step: Step) -> bool:
+        """Trusts loops and the kernels that update a table or a cache. Others may call a library."""
+        return isinstance(step, LoopKernel) or step.kernel in ("scatter_rows", "append")
 
     def compile_loop(self, kernel: LoopKernel) -> Call:
         text, buffers, parameters, blocks, threads = render(kernel)

@@ -14,6 +14,12 @@ using float64 = double;
 
 constexpr int kWarp = 32;
 
+// Says which of a run's checks has failed, if any. See csrc/cudnn/verdict.h.
+struct Verdict {
+  int32 failed_step;
+  int64 culprit;
+};
+
 __device__ inline int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ inline int64 thread_count() { return int64(gridDim.x) * blockDim.x; }
 __device__ inline double infinity() { return __uint_as_float(0x7f800000); }

@@ -18,7 +18,7 @@ from paddle_bridge.backends.backend import Variant
 from paddle_bridge.backends.cuda.backend import GpuBackend
 from paddle_bridge.backends.cuda.support import Format
 from paddle_bridge.flags import Settings
-from paddle_bridge.ir import DType, dims
+from paddle_bridge.ir import DType, dims, fused
 from paddle_bridge.runtime import encoding
 from support import dygraph, host_gpu, models, serving
 from support.graphs import assert_close, check_compiled, trace
@@ -78,6 +78,48 @@ def test_a_failed_check_writes_nothing(backend, earlier_runs):
         compiled.run(arrays)
     assert not arrays[0].any()
     check_compiled(compiled, STEP, inputs(3))
+
+
+def _checked_twice(weights, product, table, x, labels):
+    ir.check(labels < 0, labels, "labels must not be negative")
+    ir.check(ir.absolute(labels) > 3, labels, "labels must be small")
+    return weights + x, fused.matmul(x, x), ir.scatter_rows(table, labels, x, accumulate=True)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_the_gpu_decides_on_the_updates_of_a_step_that_is_launched_whole(gpu, backend, is_kept):
+    types = *[(DType.float32, (4, 4))] * 4, (DType.int64, (4,))
+    compiled = backend.compile(trace(_checked_twice, *types, updates={0: 0, 1: 1, 2: 2}))
+    state, x = list(np.zeros((3, 4, 4), "float32")), np.ones((4, 4), "float32")
+    failures = {-9: "must not be negative, but got -9", 7: "must be small, but got 7"}
+
+    def counts():
+        return np.array([*map(gpu.counter, ("graph_launches", "waits", "bytes_downloaded"))])
+
+    with backend.keeping(state * is_kept):
+        for _ in range(3):
+            compiled.run([*state, x, np.arange(4)])
+        gpu.library.cudaStreamSynchronize(None)
+        before = counts()
+        compiled.run([*state, x, np.arange(4)])
+        assert tuple(counts() - before) == (1, 1, 4 if is_kept else 4 + 3 * x.nbytes)
+        gpu.library.cudaStreamSynchronize(None)
+        assert (counts() - before)[1] == 1 + is_kept  # the caller has not waited for the updates
+        for label, message in failures.items():
+            with pytest.raises(ValueError, match=message):
+                compiled.run([*state, 3 * x, np.full(4, label)])
+    assert (np.array(state) == 4).all()
+
+
+def test_a_scalar_is_uploaded_only_when_it_changes(gpu, backend):
+    graph = trace(lambda x, rate: x * rate, (DType.float32, (ROWS,)), (DType.float32, ()))
+    compiled, uploads = backend.compile(graph), []
+    for rows, rate in (3, 0), (3, 0), (4, 0), (3, 2), (3, 2), (4, 2), (3, -0.0), (3, 0):
+        x, before = np.ones(rows, "float32"), gpu.bytes_uploaded
+        [product] = compiled.run([x, np.array(rate, "float32")])
+        assert product.tobytes() == (x * rate).tobytes()
+        uploads.append(gpu.bytes_uploaded - before - x.nbytes)
+    assert uploads == [4, 0, 0, 4, 0, 0, 4, 4]
 
 
 def test_the_host_sees_what_an_iteration_wrote_before_its_check_failed(backend):

@@ -18,9 +18,8 @@ from support.graphs import assert_close
 from support.programs import Program, bridged
 
 ROWS, WIDTH, CLASSES, WARM = 8, 32, 10, 6
-BATCH = ROWS * WIDTH * 4 + ROWS * 8  # bytes, like the next four
-WEIGHT, LOSS, CHECK = WIDTH * WIDTH * 4, 4, 9
-SEED = 4  # the loss's own gradient, which Paddle fills in on the host
+BATCH = ROWS * WIDTH * 4 + ROWS * 8  # bytes, like the next three
+WEIGHT, LOSS, CHECK = WIDTH * WIDTH * 4, 4, 4
 MEMORY_ERROR = 2  # CUDA's code
 
 
@@ -80,11 +79,11 @@ def test_a_warm_step_copies_its_batch_and_its_loss(traffic):
     def scenario(is_on):
         trainer = Trainer().step(WARM)
         for _ in range(3):
-            assert traffic(trainer.step) == (BATCH + SEED, LOSS + CHECK, 1) or not is_on
+            assert traffic(trainer.step) == (BATCH, LOSS + CHECK, 1) or not is_on
         if is_on:  # a read leaves the GPU's copy current, and a write does not
             assert [traffic(trainer.weight.numpy)[1] for _ in range(2)] == [WEIGHT, 0]
             trainer.weight.set_value(trainer.weight.numpy())
-            assert traffic(trainer.step) == (BATCH + SEED + WEIGHT, LOSS + CHECK, 1)
+            assert traffic(trainer.step) == (BATCH + WEIGHT, LOSS + CHECK, 1)
         else:
             trainer.step()
         return trainer.state()
@@ -198,6 +197,18 @@ def test_updates_that_a_fault_has_cut_short_are_not_made_again(gpu):
         trainer.step()
 
 
+def test_a_fault_before_the_updates_is_named_and_paddle_runs_the_step(gpu, capfd):
+    def scenario(_):
+        with failing_last_launch(gpu, 1) as trainer, gpu.setting("failing_launch", 1):
+            trainer.step()
+        return trainer.step().state()
+
+    reasons = set(dygraph.refusals(same_as_paddle(scenario)).values())
+    assert "the engine or its device failed while running its trace" in reasons
+    assert "an index or a value is out of range" not in reasons
+    assert "CUDA failed while launching a generated kernel" in capfd.readouterr().err
+
+
 def test_a_forked_loader_reads_current_values(gpu):
     class Rows(paddle.io.Dataset):
         def __init__(self, table):
@@ -259,7 +270,7 @@ def test_to_static_keeps_its_saved_activations_on_the_gpu(traffic, eager):
         logits, weights = ROWS * CLASSES * 4, (WIDTH + 1) * (WIDTH + CLASSES) * 4
         split = 8  # the number of the backward graph
         if is_on and eager:
-            assert (up, down, replays) == (BATCH + SEED, LOSS + CHECK + split, 4)
+            assert (up, down, replays) == (BATCH, LOSS + CHECK + split, 4)
         elif is_on:
             assert (up, down) == (ROWS * WIDTH * 4 + logits + weights, logits + weights + split)
         return trainer.state()
@@ -286,10 +297,37 @@ def test_a_decoding_step_copies_a_token_and_its_logits(traffic, grows):
 
         with paddle.no_grad():
             counts = [traffic(step) for _ in range(WARM + 3)]
-        assert {each[:2] for each in counts[WARM:]} == {(8, CLASSES * 4 + CHECK)} or not is_on
+        for up, down, _ in counts[WARM:] * is_on:  # a token that repeats is there already
+            assert up in (0, 8) and down == CLASSES * 4 + CHECK
         return scores, cache
 
     same_as_paddle(scenario)
+
+
+def test_a_bad_token_leaves_a_relayed_cache_as_it_was(gpu):
+    def scenario(_):
+        table, cache = nn.Embedding(CLASSES, WIDTH), dygraph.tensor(1, 40, WIDTH)
+
+        def step(token):
+            with dygraph.ignoring_costs():
+                ids = paddle.to_tensor([[token]]).abs()  # so only the GPU can check it
+            grown = paddle.concat([cache, table(ids)], 1)
+            (grown.tanh() * 2 + 1).exp().log1p().sum().numpy()
+            return grown
+
+        with paddle.no_grad():
+            for token in range(WARM):
+                cache = step(token)
+            with pytest.raises(ValueError, match=str(10 * CLASSES)):
+                step(10 * CLASSES)
+            return cache, step(1)
+
+    device = GpuBackend(Settings(), 1).device
+    device.separates_buffers = True  # which relays every tensor
+    try:
+        assert "concat" in same_as_paddle(scenario).ran
+    finally:
+        device.separates_buffers = False
 
 
 def test_positions_are_made_on_the_gpu(traffic):

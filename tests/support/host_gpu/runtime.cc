@@ -1,8 +1,8 @@
 // Stands in for the CUDA runtime, so that the real device code can be tested.
 //
-// It is as strict as NVIDIA's manuals allow. Work runs only when the stream is synchronised, and
-// freeing memory does not do that. Device memory is mapped only while work runs, and its addresses
-// are never reused, so the process faults if the host touches it or work touches it once freed.
+// It is as strict as NVIDIA's manuals allow. Work runs only when the host waits for it, and freeing
+// memory does not do that. Device memory is mapped only while work runs, and its addresses are
+// never reused, so the process faults if the host touches it or work touches it once freed.
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -31,6 +31,8 @@ bool capture_fails = false;
 // Tests read these counters.
 size_t bytes_uploaded = 0, bytes_downloaded = 0;
 size_t bytes_allocated = 0;  // of device memory, at present
+size_t graph_launches = 0;
+size_t waits = 0;            // of the host, for work that had not run
 size_t contexts = 0;         // has a bit for each GPU on which one has been made
 }
 
@@ -42,6 +44,7 @@ constexpr unsigned char kPoison = 0xff;  // NaN, as a float
 struct Task {
   std::function<void()> run;
   size_t uploaded = 0, downloaded = 0;
+  cudaEvent_t event = nullptr;  // which it records
 };
 using Work = std::vector<Task>;
 using Allocations = std::map<char*, size_t>;
@@ -117,6 +120,22 @@ void add_task(const Task& task) {
   pending.push_back(task);
 }
 
+// Runs the first `count` of the pending tasks.
+cudaError_t wait_for(size_t count) {
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  // Work may call Python, whose garbage collector may then free a plan.
+  if (count == 0 || is_running) return cudaSuccess;
+  is_running = true, ++waits;
+  const Work due(pending.begin(), pending.begin() + count);
+  pending.erase(pending.begin(), pending.begin() + count);
+  protect_device_memory(PROT_READ | PROT_WRITE);
+  for (const Task& task : due) task.run();
+  const bool is_intact = guards_are_intact(on_device) && guards_are_intact(pinned);
+  protect_device_memory(PROT_NONE);
+  is_running = false;
+  return is_intact ? cudaSuccess : cudaErrorIllegalAddress;
+}
+
 int primary_context_state(int gpu, unsigned*, int* is_active) {
   return *is_active = contexts >> gpu & 1, 0;
 }
@@ -187,17 +206,29 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t) {
   const auto lock = enter_runtime();
-  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
-  // Work may call Python, whose garbage collector may then free a plan.
-  if (pending.empty() || is_running) return cudaSuccess;
-  is_running = true;
-  protect_device_memory(PROT_READ | PROT_WRITE);
-  for (const Task& task : std::exchange(pending, {})) task.run();
-  const bool is_intact = guards_are_intact(on_device) && guards_are_intact(pinned);
-  protect_device_memory(PROT_NONE);
-  is_running = false;
-  return is_intact ? cudaSuccess : cudaErrorIllegalAddress;
+  return wait_for(pending.size());
 }
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return enter_runtime(), *event = reinterpret_cast<cudaEvent_t>(new char), cudaSuccess;
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return delete reinterpret_cast<char*>(event), cudaSuccess;
+}
+// A captured event only orders the graph's own nodes, unless it is external.
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t, unsigned flags) {
+  const bool is_external = flags == cudaEventRecordExternal;
+  if (is_external && !capture) return cudaErrorIllegalState;
+  if (is_external || !capture) add_task({[] {}, 0, 0, event});
+  return cudaSuccess;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const auto lock = enter_runtime();
+  size_t count = pending.size();
+  while (count > 0 && pending[count - 1].event != event) --count;
+  return wait_for(count);
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t) {
   const auto lock = enter_runtime();
@@ -235,6 +266,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* copy, cudaGraph_t graph, unsig
   return cudaSuccess;
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+  ++graph_launches;
   for (const Task& task : *reinterpret_cast<Work*>(graph)) add_task(task);
   return cudaSuccess;
 }

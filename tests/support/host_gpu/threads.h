@@ -121,5 +121,6 @@ static T __shfl_xor_sync(unsigned, T x, int distance) {
   return half[threadIdx.x ^ distance];
 }
 
+inline float __fmaf_rn(float a, float b, float c) { return double(a) * b + c; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float number) { return __builtin_bit_cast(unsigned, number); }
