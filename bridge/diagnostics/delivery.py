@@ -9,7 +9,6 @@ from paddle_bridge.errors import warn_once
 from paddle_bridge.flags import Settings
 
 from .report import chrome_trace, report
-from .summary import summary
 
 
 def deliver(settings: Settings) -> None:
@@ -24,6 +23,8 @@ def deliver(settings: Settings) -> None:
     elif isinstance(settings.report, Path):
         _write("report", settings.report, json.dumps(report(), indent=1))
     elif settings.report:
+        from .summary import summary
+
         print(summary(report()), file=sys.stderr)
 
 

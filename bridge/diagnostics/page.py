@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from . import picture, wording
+from . import advice, merging, picture, wording
 
 
 def render(report: Mapping[str, Any]) -> str:
@@ -17,4 +17,5 @@ def render(report: Mapping[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html").render(report, picture=picture, wording=wording)
+    environment.globals.update(advice=advice, merging=merging, picture=picture, wording=wording)
+    return environment.get_template("page.html").render(report)

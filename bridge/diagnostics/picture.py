@@ -23,15 +23,14 @@ class Picture(NamedTuple):
 def draw(program: Mapping[str, Any]) -> Picture:
     """Lays out one program of the report.
 
-    There are no edges where the dataflow is unknown: in dygraph mode, and inside control flow.
+    There are no edges where the dataflow is unknown, as inside control flow.
     """
     known = program["parts"]
     connected = sum(part["segment"] is not None for part in known)
     parts: list[Mapping[str, Any]] = [
         *known,
         *({"segment": number} for number in range(connected, len(program["segments"]))),
-        # Each of dygraph's fallbacks has a count, and stands for calls all over the script.
-        *({"op": f["op"]} for f in program["fallbacks"] if not known and "count" not in f),
+        *({"op": f["op"]} for f in program["fallbacks"] if not known),
     ]
     boxes = []
     for position, part in enumerate(parts):

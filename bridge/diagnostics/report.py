@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from . import ledger
 from .entries import PROGRAMS, ProgramEntry
 
 FORMAT, VERSION = "paddle-bridge-report", 1
@@ -13,7 +14,11 @@ FORMAT, VERSION = "paddle-bridge-report", 1
 
 def report() -> dict[str, Any]:
     """Returns what the bridge has done in this process so far, for JSON. See docs/formats.md."""
-    return _report_on(PROGRAMS, _engine_runs())
+    if not ledger.native:
+        return _report_on(PROGRAMS, _engine_runs())
+    from .steps import time_report
+
+    return _report_on(PROGRAMS, _engine_runs()) | {"time": time_report()}
 
 
 @contextlib.contextmanager

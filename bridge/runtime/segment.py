@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from paddle_bridge.backends.backend import Backend, Variant
+from paddle_bridge.diagnostics import ledger
 from paddle_bridge.diagnostics.case import copies, results_of
 from paddle_bridge.diagnostics.check import Checker
 from paddle_bridge.diagnostics.entries import SegmentEntry
@@ -37,11 +38,14 @@ def deferring_to_paddle(reason: str, strict: bool) -> Iterator[None]:
 
     If Paddle raises too, the error gains `reason`. If it succeeds, strict mode raises BridgeError.
     """
+    span = ledger.span(ledger.Share.PADDLE, "interpreter", f"the call was declined: {reason}")
     if reason == OP_BY_OP:
-        yield
+        with span:
+            yield
         return
     try:
-        yield
+        with span:
+            yield
     except MemoryError:
         raise
     except Exception as error:
@@ -187,7 +191,7 @@ class Segment:
         if specs in self._declined:
             return None
         try:
-            with BUILDING:
+            with ledger.span(ledger.Share.COMPILING, "a graph"), BUILDING:
                 recipe = _Recipe(self.source, specs)
                 question = "masks", recipe.question
                 recipe.masks = self.cache.recall(question, lambda: _masks_of(recipe.graph()))
@@ -213,7 +217,9 @@ class Segment:
 
     def _try_to_compile(self, recipe: _Recipe, as_loops: Collection[Origin]) -> Variant | None:
         try:
-            return None if self.faulty else self._compiled(recipe, *as_loops)
+            cause = "the inputs have a new shape" if self.variants else ""
+            with ledger.span(ledger.Share.COMPILING, "a plan", cause):
+                return None if self.faulty else self._compiled(recipe, *as_loops)
         except Exception as error:
             self._give_up(error)
             return None

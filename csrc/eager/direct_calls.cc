@@ -1,9 +1,8 @@
 #include "eager/direct_calls.h"
 
-#include <dlfcn.h>
-
 #include "eager/conversions.h"
 #include "eager/dispatch.h"
+#include "eager/ledger.h"
 #include "eager/table.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "paddle/tensors.h"
@@ -13,12 +12,6 @@ namespace {
 
 using phi::DenseTensor;
 using Context = phi::DeviceContext;
-
-constexpr std::string_view kPhi = "libphi_core.so", kPaddle = "libpaddle.so";
-
-// Holds the function that `replacement` stands in for.
-template <auto replacement>
-decltype(replacement) stock = nullptr;
 
 Recorder* recorder_for(const DenseTensor& tensor) {
   const bool is_on_host = tensor.Holder() && tensor.place().GetType() == phi::AllocationType::CPU;
@@ -115,7 +108,14 @@ void* address_of(paddle::Tensor* tensor) {
 }
 
 // Runs a custom op unrecorded, because it may keep a tensor's address while it calls Paddle's API.
-void run_custom_op(const void* op, bool is_forward, bool is_double_grad, void* context) {
+void run_custom_op(const paddle::OpMetaInfo& op, bool is_forward, bool is_double_grad,
+                   void* context) {
+  std::optional<ledger::Span> span;
+  const std::string& name = paddle::OpMetaInfoHelper::GetOpName(op);
+  if (ledger::is_on && name.rfind("bridge_", 0) != 0) {
+    span.emplace(
+        ledger::Label{ledger::Share::kPaddle, name, "it is a custom op", {}, host::users_line()});
+  }
   const Suspension suspension;
   stock<run_custom_op>(op, is_forward, is_double_grad, context);
 }
@@ -129,13 +129,7 @@ class Redirections {
  public:
   template <auto replacement>
   void add(std::string_view library, const std::string& symbol) {
-    void* const handle = dlopen(library.data(), RTLD_NOW | RTLD_NOLOAD);
-    void* const found = handle ? dlsym(handle, symbol.c_str()) : nullptr;
-    stock<replacement> = reinterpret_cast<decltype(replacement)>(found);
-    if (missing.empty() &&
-        !(found && redirect_calls(library, symbol, reinterpret_cast<void*>(replacement)))) {
-      missing = symbol;
-    }
+    if (missing.empty() && !redirect<replacement>(library, symbol)) missing = symbol;
   }
 
   // Redirects the contiguous copy of one type, whose mangled name is `code`. A class's name

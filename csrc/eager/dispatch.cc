@@ -1,5 +1,6 @@
 #include "eager/dispatch.h"
 
+#include "eager/ledger.h"
 #include "eager/statistics.h"
 #include "eager/weights.h"
 
@@ -136,6 +137,8 @@ void run_at_once(Recorder& recorder, const Kernel& kernel, const Arguments& argu
   kernel.count(reason);
   note_uses(kernel, arguments);
   {
+    const std::string line = ledger::is_on ? host::users_line() : std::string();
+    const ledger::Span span({ledger::Share::kPaddle, kernel.name, in_words(reason), {}, line});
     const Stopwatch stopwatch(statistics.paddle_nanoseconds);
     const Suspension suspension;
     // Only a kernel that we have translated is known not to write its operands.

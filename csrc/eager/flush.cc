@@ -1,4 +1,5 @@
 // Implements flushing, which runs a trace: as compiled code if there is any, or else as a replay.
+#include "eager/ledger.h"
 #include "eager/recorder.h"
 #include "eager/statistics.h"
 
@@ -27,6 +28,7 @@ void Recorder::flush(Threads threads, const std::string& cause, Ending ending) {
   std::unique_lock lock(mutex_);
   collect_launched();
   if (trace_.calls.empty()) return;
+  const ledger::Span span({ledger::Share::kEngine, "flush", {}, cause, line});
   statistics.count_flush(cause, line);
   trace_.is_chunk = ending == kChunk;
   trace_.complete();
@@ -48,6 +50,7 @@ void Recorder::flush_without_python(std::string cause, std::string line) {
   const std::lock_guard lock(mutex_);
   collect_launched();
   if (trace_.calls.empty()) return;
+  const ledger::Span span({ledger::Share::kEngine, "flush", {}, cause, line});
   if (line.empty()) {
     unplaced_flushes_.push_back(std::move(cause));
     is_behind_ = true;
@@ -115,6 +118,7 @@ Recorder::Outcome Recorder::try_variants(Trace& trace, const Signature& signatur
 
 Recorder::Outcome Recorder::run(const Variant& variant, Runnable& code, Trace& trace,
                                 const Signature& signature) {
+  const ledger::Span span({ledger::Share::kEngine, trace.is_chunk ? "chunk" : "trace"});
   const Stopwatch stopwatch(statistics.engine_nanoseconds);
   try {
     if (!variant.try_run(code, trace, signature.numbers)) return Outcome::kRefused;
@@ -153,7 +157,10 @@ void Recorder::launch(Launched chunk) {
 void Recorder::collect_launched() {
   release(std::exchange(finished_chunk_, {}));
   if (!launched_) return;
-  worker_->wait();
+  {
+    const ledger::Span span({ledger::Share::kEngine, "waiting"});
+    worker_->wait();
+  }
   auto& [trace, signature, variant, code, outcome] = *launched_;
   if (outcome == Outcome::kRefused) outcome = try_variants(trace, signature, variant.get());
   if (outcome == Outcome::kRefused) {
@@ -171,6 +178,7 @@ void Recorder::collect_launched() {
 }
 
 void Recorder::run_in_paddle(Trace& trace, Reason reason) {
+  const ledger::Span span({ledger::Share::kPaddle, "replay", in_words(reason)});
   const Stopwatch stopwatch(statistics.paddle_nanoseconds);
   for (const Call& call : trace.calls) call.kernel->count(reason);
   failure_ = replay(trace, {}, failure_);
@@ -217,6 +225,7 @@ void Recorder::catch_up() {
   if (!is_behind_) return;
   is_behind_ = false;
   const std::string line = host::users_line();
+  if (ledger::is_on) ledger::place(line);
   std::unique_lock lock(mutex_);
   for (std::string& cause : std::exchange(unplaced_flushes_, {})) {
     statistics.count_flush(std::move(cause), line);

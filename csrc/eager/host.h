@@ -18,6 +18,9 @@ namespace host {
 bool is_python_thread();
 bool holds_gil();
 
+// Says whether a file is the script's or a model library's. It needs no GIL.
+bool is_users(std::string_view file);
+
 // Returns "file:line" for the innermost frame that is not Paddle's. It runs no Python code, so the
 // barrier may call it on a thread that holds the GIL already.
 std::string users_line();
@@ -28,6 +31,9 @@ void classify(const Kernel& kernel);
 void compile(Request request);
 void compare(Comparison comparison);
 void offer(Offer offer);
+
+// Reports that a loop which reads no result has come round, which the ledger may take for a step.
+void note_iteration();
 
 // Reports that, in strict mode, a kernel that cannot be recorded has split a trace.
 void object_to(const Kernel& kernel);

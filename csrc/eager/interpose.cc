@@ -1,5 +1,6 @@
 #include "eager/interpose.h"
 
+#include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -107,6 +108,11 @@ bool redirect_calls(std::string_view library, std::string_view symbol, void* tar
   Redirection request{library, symbol, target};
   dl_iterate_phdr(redirect_in, &request);
   return request.done;
+}
+
+void* find_symbol(std::string_view library, const std::string& symbol) {
+  void* const handle = dlopen(library.data(), RTLD_NOW | RTLD_NOLOAD);
+  return handle ? dlsym(handle, symbol.c_str()) : nullptr;
 }
 
 bool overwrite(void** slot, void* target) {

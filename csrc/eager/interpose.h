@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace bridge::eager {
@@ -48,6 +49,23 @@ void* stub(size_t number);
 
 // Redirects a library's calls of a symbol to `target`. Returns false if its PLT has no such entry.
 bool redirect_calls(std::string_view library, std::string_view symbol, void* target);
+
+// Returns the address of a symbol in a library that is loaded, or null.
+void* find_symbol(std::string_view library, const std::string& symbol);
+
+constexpr std::string_view kPhi = "libphi_core.so", kPaddle = "libpaddle.so";
+
+// Holds the function that `replacement` stands in for.
+template <auto replacement>
+decltype(replacement) stock = nullptr;
+
+// Redirects a library's calls of a symbol to `replacement`, and sets its `stock`, or returns false.
+template <auto replacement>
+bool redirect(std::string_view library, const std::string& symbol) {
+  stock<replacement> = reinterpret_cast<decltype(replacement)>(find_symbol(library, symbol));
+  return stock<replacement> &&
+         redirect_calls(library, symbol, reinterpret_cast<void*>(replacement));
+}
 
 // Overwrites a pointer in memory that may be read-only, such as an entry of a vtable.
 bool overwrite(void** slot, void* target);

@@ -9,6 +9,7 @@
 #include "eager/direct_calls.h"
 #include "eager/half_kernels.h"
 #include "eager/python_host.h"
+#include "eager/python_ledger.h"
 #include "eager/python_weights.h"
 #include "eager/recorder.h"
 #include "eager/schema.h"
@@ -20,24 +21,6 @@
 
 namespace bridge::eager {
 namespace {
-
-const char* const kReasons[] = {"there is no translator for it",
-                                "an operand's type or layout is not supported",
-                                "its tensors are tiny or empty",
-                                "the first call of each kind runs at once",
-                                "an attribute has a new value, or keeps changing",
-                                "its result is not what Paddle's own inference says",
-                                "declined",
-                                "it writes memory that is shared outside Paddle",
-                                "it writes a small part of a tensor",
-                                "an index or a value is out of range",
-                                "the engine lacks the memory for its trace",
-                                "the engine or its device failed while running its trace",
-                                "its trace had not recurred yet",
-                                "its trace has too little work",
-                                "its trace could not be compiled",
-                                "FLAGS_bridge_check gives Paddle's results"};
-static_assert(std::size(kReasons) == static_cast<size_t>(Reason::kCount));
 
 // Unwraps a tensor by hand: Paddle's pybind11 shares no types with ours, but has the same layout.
 phi::DenseTensor& as_dense(py::handle object) {
@@ -171,7 +154,8 @@ void bind_recorder(py::module_ module) {
       .def("replay", replay_for_check);
 
   module.def("install", [](py::object callbacks, std::vector<std::string> framework_folders) {
-    host::connect(std::move(callbacks), std::move(framework_folders));
+    host::connect(std::move(callbacks));
+    host::set_framework_folders(std::move(framework_folders));
     const std::string missing = install();
     is_barrier_installed = missing.empty();
     return missing;
@@ -204,6 +188,7 @@ void bind_recorder(py::module_ module) {
   module.def("least_recently_used", least_recently_used);
   module.def("forget", forget);
   module.def("statistics", collect_statistics);
+  bind_ledger(module.def_submodule("ledger"));
 }
 
 }  // namespace bridge::eager

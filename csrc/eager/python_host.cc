@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "eager/ledger.h"
 #include "eager/recorder.h"
 
 namespace py = pybind11;
@@ -17,16 +18,17 @@ py::handle callbacks;
 auto& framework_folders = *new std::vector<std::string>;
 thread_local py::error_already_set* postponed = nullptr;
 
+}  // namespace
+
 bool is_users(std::string_view file) {
   return std::none_of(framework_folders.begin(), framework_folders.end(),
                       [&](const std::string& folder) { return file.rfind(folder, 0) == 0; });
 }
 
-}  // namespace
+void connect(py::object object) { callbacks = object.release(); }
 
-void connect(py::object object, std::vector<std::string> folders) {
-  callbacks = object.release();
-  framework_folders = std::move(folders);
+void set_framework_folders(std::vector<std::string> folders) {
+  if (framework_folders.empty()) framework_folders = std::move(folders);  // others may be reading
 }
 
 void with_python(const std::function<void()>& callback) {
@@ -62,6 +64,7 @@ std::string users_line() {
     auto* const current = reinterpret_cast<PyFrameObject*>(frame.ptr());
     PyCodeObject* const code = PyFrame_GetCode(current);
     const char* const file = PyUnicode_AsUTF8(code->co_filename);
+    if (!file) PyErr_Clear();  // the name is not UTF-8
     if (file && is_users(file))
       line = file + (":" + std::to_string(PyFrame_GetLineNumber(current)));
     Py_DECREF(code);
@@ -74,6 +77,7 @@ std::string users_line() {
 
 void classify(const Kernel& described) {
   if (!callbacks) return;  // a supplied kernel is called even if the recorder is not installed
+  const ledger::Span span({ledger::Share::kCompiling, "a kernel's translator"});
   with_python([&] {
     std::vector<bool> lists;
     for (const auto* slots : {&described.inputs, &described.outputs}) {
@@ -100,6 +104,7 @@ void classify(const Kernel& described) {
 
 void compile(Request request) {
   if (request.signature.settings() != settings.id) return;  // they have changed since it ran
+  const ledger::Span span({ledger::Share::kCompiling, "a trace", {}, {}, request.line});
   // Paddle's kernels have left the heap at their peak, which the compiler's and the engine's own
   // memory would add to.
   malloc_trim(0);
@@ -109,6 +114,10 @@ void compile(Request request) {
 
 void compare(Comparison comparison) {
   with_python([&] { callbacks.attr("compare")(std::move(comparison)); });
+}
+
+void note_iteration() {
+  with_python([] { callbacks.attr("note_iteration")(); });
 }
 
 void object_to(const Kernel& kernel) {

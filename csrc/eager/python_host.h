@@ -9,8 +9,10 @@
 
 namespace bridge::eager::host {
 
-// Sets that object. Code in `framework_folders` does not count as the user's.
-void connect(pybind11::object callbacks, std::vector<std::string> framework_folders);
+void connect(pybind11::object callbacks);
+
+// A file whose path starts with one of these is not the user's.
+void set_framework_folders(std::vector<std::string> folders);
 
 // Runs a callback with the GIL and without recording, and postpones any exception.
 void with_python(const std::function<void()>& callback);

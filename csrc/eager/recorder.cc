@@ -4,6 +4,7 @@
 
 #include "core/lock.h"
 #include "eager/images.h"
+#include "eager/ledger.h"
 #include "eager/table.h"
 #include "paddle/common/flags.h"
 
@@ -92,6 +93,7 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
   }
   while (is_time_to_cut(kernel, arguments)) {
     flush(bit_, "a loop starts again, or the trace is long");
+    if (ledger::is_on) host::note_iteration();
   }
   if (is_time_for_chunk(kernel, arguments)) flush(bit_, "a chunk runs in the background", kChunk);
   catch_up();
@@ -109,8 +111,11 @@ bool Recorder::record(const Kernel& kernel, Arguments& arguments, uint64_t kind,
   }
 
   chunker_.count(kernel, arguments);
-  const uint64_t unwritten =
-      verdict.unwritten | (kernel.prepare ? kernel.prepare(*this, arguments, call) : 0);
+  uint64_t unwritten = verdict.unwritten;
+  if (kernel.prepare) {
+    const ledger::Span span({ledger::Share::kEngine, "preparing"});
+    unwritten |= kernel.prepare(*this, arguments, call);
+  }
   call.views.reserve(arguments.inputs.size() + arguments.outputs.size());
   for (const phi::DenseTensor* tensor : arguments.inputs) call.views.push_back(operand(tensor));
   for (size_t i = 0; i < arguments.outputs.size(); ++i) {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 
+#include "eager/ledger.h"
 #include "eager/recorder.h"
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/core/generator.h"
@@ -105,6 +106,7 @@ std::optional<Failure> run(const Call& call, const std::vector<Buffer>& buffers)
     return Failure{code, call.kernel->name + place + " failed when it came to run: " + what};
   };
   try {
+    const ledger::Span span({ledger::Share::kPaddle, call.kernel->name});
     CallReplay(call, buffers).run();
     return std::nullopt;
   } catch (const common::enforce::EnforceNotMet& error) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "eager/host.h"
+#include "eager/ledger.h"
 #include "eager/settings.h"
 #include "paddle/common/flags.h"
 #include "paddle/masks.h"
@@ -103,6 +104,7 @@ std::shared_ptr<Runnable> Caller::code_for(const std::vector<paddle::Tensor>& op
 
 std::vector<paddle::Tensor> Caller::run(std::vector<paddle::Tensor> operands,
                                         size_t first_state) const {
+  const eager::ledger::Span span({eager::ledger::Share::kEngine, "segment"});
   std::vector<Tensor> inputs;
   Held held;
   Residence* const residence = eager::is_barrier_installed ? runnable_->residence() : nullptr;

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from paddle_bridge.diagnostics import ledger
 from paddle_bridge.diagnostics.entries import DygraphEntry
 from paddle_bridge.errors import BridgeError
 from paddle_bridge.flags import Settings
@@ -119,7 +120,8 @@ class TraceCompiler:
         segment, freezer = _compiled(source, _weights(request, trace, settings), compiler)
         self._entry.segments.append(segment.entry([call.kernel.op for call in trace.calls]))
         if structure.segments:
-            self._entry.recompilations[_cause(structure.varying, result), request.line] += 1
+            ledger.blame(cause := _cause(structure.varying, result))
+            self._entry.recompilations[cause, request.line] += 1
         structure.segments[number := next(self._ids)] = segment
         structure.domains.append(result.domain)
         structure.varying = result.varying

@@ -23,6 +23,7 @@ from paddle_bridge.frontend.interop.compiling import without_full_collections
 from paddle_bridge.frontend.interop.parameters import all_parameters
 from paddle_bridge.frontend.interop.sot import hidden_from_sot
 from paddle_bridge.frontend.interop.source_lines import FRAMEWORK_FOLDERS
+from paddle_bridge.frontend.interop.step_ends import end_step
 from paddle_bridge.runtime.threads import thread_count, users_thread_count
 
 recorder: Any = None  # the extension's module, once it is installed
@@ -130,6 +131,9 @@ class _Callbacks:
     @hidden_from_sot
     def compare(self, comparison: Any) -> None:
         self._traces.compare(comparison)
+
+    def note_iteration(self) -> None:
+        end_step("loop")
 
     def object_to(self, kernel: str) -> None:
         """Raises strict mode's error for an untranslated kernel, if a layer called it.

@@ -7,8 +7,10 @@ from typing import Any
 import paddle
 
 from paddle_bridge import flags
+from paddle_bridge.diagnostics import ledger
 from paddle_bridge.frontend.eager import host
 from paddle_bridge.frontend.interop import internals
+from paddle_bridge.frontend.interop.step_ends import end_step
 
 Method = Callable[..., Any]
 
@@ -84,6 +86,9 @@ def _ending_trace(stock: Method) -> Method:
         result = stock(*args, **kwargs)
         if host.recorder:
             host.recorder.flush("an optimizer's step ends")
+        if ledger.is_on and paddle.in_dynamic_mode():
+            # One optimizer's step may call another's, so each has its own laps.
+            end_step("optimizer", getattr(stock, "__qualname__", ""))
         return result
 
     return step

@@ -12,7 +12,7 @@ from paddle_bridge.frontend.interop import internals
 
 HOOKS = (
     *("kernels", "executor", "old_executor", "assignments"),
-    *("predictor", "to_static", "eager", "gradients", "weight_only"),
+    *("predictor", "to_static", "eager", "gradients", "weight_only", "timing"),
 )
 
 

@@ -25,6 +25,8 @@ _stock_create, _StockPool = inference.create_predictor, inference.PredictorPool
 
 # A model's compiled code lives for as long as one of its Predictors does.
 _models: weakref.WeakKeyDictionary[Any, ServedModel] = weakref.WeakKeyDictionary()
+# For the report: each Predictor's model, and why it was handed back, if it was.
+_origins: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 # A config reports 1 thread by default too, so explicit counts are tracked here.
 _given_threads: weakref.WeakSet[Any] = weakref.WeakSet()
 # A config does not report whether it asks for bfloat16, or limits that to some ops.
@@ -42,7 +44,9 @@ def install() -> None:
 
     @functools.wraps(stock_clone)
     def clone(self: Any, *args: Any) -> Any:
-        return _predictor_of(_models[self]) if self in _models else stock_clone(self, *args)
+        twin = _predictor_of(_models[self]) if self in _models else stock_clone(self, *args)
+        _origins[twin] = origin_of(self)
+        return twin
 
     @functools.wraps(stock_shrink)
     def try_shrink_memory(self: Any) -> Any:
@@ -68,7 +72,22 @@ def _note_calls(method: str, configs: weakref.WeakSet[Any]) -> None:
 
 @functools.wraps(_stock_create)
 def create_predictor(config: Any) -> Any:
-    return _served_predictor(config) or _stock_create(config)
+    entered = len(PROGRAMS)
+    if predictor := _served_predictor(config):
+        return predictor
+    predictor = _stock_create(config)
+    if reasons := [each.reason for program in PROGRAMS[entered:] for each in program.fallbacks]:
+        whole = (reason for reason in reasons if "handed back" in reason)
+        _origins[predictor] = _name_of(config), next(whole, "")
+    return predictor
+
+
+def origin_of(predictor: Any) -> tuple[str, str]:
+    return _origins.get(predictor, ("", ""))
+
+
+def _name_of(config: Any) -> str:
+    return "" if config.model_from_memory() else str(config.prog_file() or config.model_dir())
 
 
 class PredictorPool(abc.ABC):
@@ -106,7 +125,9 @@ def _served_predictor(config: Any) -> Any:
                 raise Declined(f"its config asks for {wish}")
             compiler = Compiler(ENTRY_POINT, _settings_for(config, settings), _thread_count(config))
             model = serve(config, compiler)
-            return model and _predictor_of(model)
+            if predictor := model and _predictor_of(model):
+                _origins[predictor] = _name_of(config), ""
+            return predictor
         except BadModel as error:
             damage = error  # the user's fault, and not ours
         except (Declined, NotImplementedError) as error:  # the latter: Paddle cannot convert it

@@ -9,8 +9,10 @@ from typing import Any
 import paddle
 
 from paddle_bridge import flags
+from paddle_bridge.diagnostics import ledger
 from paddle_bridge.frontend.interop import internals
 from paddle_bridge.frontend.interop.internals import autograd, program_layer, sot
+from paddle_bridge.frontend.interop.step_ends import end_step
 from paddle_bridge.frontend.to_static.backward_errors import raising_the_original
 
 NEEDS = (
@@ -43,4 +45,9 @@ def run_impl(layer: Any, inputs: list[Any], parameters: list[Any], attributes: A
         from paddle_bridge.frontend.to_static.runners import runner_for
 
         runners[key] = runner_for(layer, differentiate, stock, settings)
-    return runners[key](layer, inputs, parameters, attributes)
+    if not ledger.is_on:
+        return runners[key](layer, inputs, parameters, attributes)
+    with ledger.span(ledger.Share.PYTHON):  # which gives its line to ops that have none
+        outputs = runners[key](layer, inputs, parameters, attributes)
+    end_step("to_static")
+    return outputs

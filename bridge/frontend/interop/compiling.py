@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from paddle_bridge.diagnostics import ledger
 from paddle_bridge.errors import containing_faults
 from paddle_bridge.flags import Settings
 from paddle_bridge.progress import Progress
@@ -23,6 +24,7 @@ def compiling(what: str, settings: Settings) -> Iterator[None]:
     problem = f"{what} could not be compiled"
     with (
         containing_faults(problem, "Paddle runs it", strict=settings.strict),
+        ledger.span(ledger.Share.COMPILING, what),
         BUILDING,
         without_full_collections(),
         Progress(),

@@ -1,5 +1,6 @@
 """Finds the line of the user's code that made an op."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Mapping
@@ -10,7 +11,10 @@ import paddle
 
 from paddle_bridge import flags
 
-FRAMEWORK_FOLDERS = tuple(f"{Path(m.__file__ or '').parent}/" for m in (paddle, flags))
+FRAMEWORK_FOLDERS = (
+    *(f"{Path(module.__file__ or '').parent}/" for module in (paddle, flags)),
+    contextlib.__file__,  # through which both call their own code
+)
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
 
 

@@ -1,0 +1,70 @@
+"""Says what a user can do about a cost, in one line. The first pattern that matches decides."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_REPORT_IT = "This is the bridge's fault. FLAGS_bridge_strict=1 gives a traceback to report."
+
+_ADVICE = {
+    "fallback": {
+        r"FLAGS_bridge_deny": "Take it out of FLAGS_bridge_deny.",
+        r"FLAGS_bridge_check": "Turn FLAGS_bridge_check off.",
+        r"FLAGS_check_nan_inf": "Turn FLAGS_check_nan_inf off.",
+        r"the bridge failed|not be compiled": _REPORT_IT,
+        r"config asks for": "Take that out of the config, and the engine can serve the model.",
+        r"handed back for its": "Export the model without that op, and the engine can serve it.",
+        r"handed back": "Export the model again with this Paddle, or leave it to Paddle.",
+        r"call was declined": "Give the program inputs of the types and shapes that it declares.",
+        r"no translator": "Write it with ops that docs/ops.md lists, or move it out of the step.",
+        r"custom op": "Write it with Paddle's own ops, which the engine can fuse.",
+        r"tiny|too little work": "Each is too small for the engine. Work on whole batches at once.",
+        r"not recurred|first call of": (
+            "Code is compiled once it repeats. Run more steps, with the same ops in each."
+        ),
+        r"attribute has a new": "Keep that attribute constant from step to step.",
+        r"type or layout|an operand is": "Cast the operands to a type such as float32 or int64.",
+        r"shared outside": "Clone a tensor before sharing it with NumPy or DLPack.",
+        r"small part": "Build the whole tensor at once, with concat, where or scatter.",
+        r"out of range": "Check the indices and labels that reach this line.",
+        r"lacks the memory": "Use a smaller batch, or give the process more memory.",
+        r"control flow|^inside ": "Write the branch with paddle.where; docs/loops.md covers loops.",
+        r"Paddle's interpreter": "Feed and fetch less, or give each call a larger batch.",
+        r"": "Avoid this case of the op, or write it with ops that docs/ops.md lists.",
+    },
+    "flush": {
+        r"is read": "It stops fusion here. Read after the step, or branch with paddle.where.",
+        r"another thread": "Read a tensor before you hand it to another thread.",
+        r"sparse gradient": "Give the embedding indices that no pending op computes.",
+        r"first of its kind": "This ends once each kind of call has been seen. Run more steps.",
+        r"": "It stops fusion here. Move this use of the tensor to the end of the step.",
+    },
+    "recompilation": {
+        r"varies in": "This settles after a few values. To avoid it, keep that size or number fixed.",
+        r"sizes|shape": "Pad the inputs to a few sizes, and avoid sizes of 1.",
+        r"a program is new": "Build the program once. Give to_static an input_spec with open sizes.",
+        r"frozen weights": "Change the weights less often between calls for inference.",
+        r"": "The ops differ from step to step. Keep the same ones in each, in the same order.",
+    },
+}
+
+_FOR_SHARE = {
+    "engine": "The engine takes longest. FLAGS_bridge_report=run.html times its kernels.",
+    "paddle": "Paddle's kernels take longest, for the reasons below.",
+    "python": "Python takes longest. Use larger batches or to_static, or profile the script.",
+    "compiling": "Compiling takes longest, for the reasons below.",
+    "data": "Loading data takes longest. Give the DataLoader more workers, or less to do.",
+    "waiting": "The thread mostly waits: for input or output, a lock, or a core that others use.",
+}
+
+
+def for_cost(cost: Mapping[str, Any]) -> str:
+    patterns = _ADVICE[cost["kind"]].items()
+    return next(advice for pattern, advice in patterns if re.search(pattern, cost["reason"]))
+
+
+def for_step(step: Mapping[str, Any], unrecorded_by: str | None) -> str:
+    largest = max(step["shares"], key=step["shares"].get)
+    if unrecorded_by and largest in ("python", "waiting") and step["between_seconds"] is None:
+        return f"{unrecorded_by} leaves dygraph to Paddle, whose kernels then count as Python."
+    return _FOR_SHARE[largest]
