@@ -21,7 +21,7 @@ from setuptools import find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-START_UP_FILE = "paddle_bridge.pth"
+START_UP_FILES = "paddle_bridge.pth", "_paddle_bridge_switch.py"
 GPU = os.environ.get("BRIDGE_GPU", "0")
 WANTED_PADDLE = os.environ.get("BRIDGE_PADDLE") or "3.3.*"
 DEPENDENCIES = [
@@ -193,7 +193,8 @@ class BuildWithStartUpFile(build_py):
         wheel_root = self.get_finalized_command("install").install_lib
         target = Path(wheel_root if self.editable_mode else self.build_lib)
         target.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(START_UP_FILE, target / START_UP_FILE)
+        for name in START_UP_FILES:  # copies, so that Paddle outlives an editable checkout
+            shutil.copyfile(name, target / name)
 
 
 setup(

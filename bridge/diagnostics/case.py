@@ -7,12 +7,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from paddle_bridge.backends.backend import Backend
 from paddle_bridge.ir import DType, Graph, Value, dims, expect, serial, sources
+from paddle_bridge.ir.conformance import conform
 from paddle_bridge.ir.evaluate import Array, bind_sizes, evaluate
 from paddle_bridge.ir.weights import Contents, Weight
 from paddle_bridge.passes.pipeline import OPTIONAL_PASSES
@@ -22,6 +23,20 @@ from .agreement import mismatch
 FORMAT, VERSION = "paddle-bridge-case", 1
 MAX_ELEMENTS = 1 << 28  # in any one value
 JITTER = 1e-6
+
+
+class _StoredArray(TypedDict):
+    dtype: str
+    shape: list[int]
+    data: str
+
+
+class _StoredCase(TypedDict):
+    version: int
+    graph: dict[str, Any]
+    inputs: list[_StoredArray]
+    expected: list[_StoredArray]
+    weights: list[int]
 
 
 class Case(NamedTuple):
@@ -71,6 +86,7 @@ class Case(NamedTuple):
         with path.open("rb") as file:
             document = serial.parse(file.read(serial.MAX_BYTES + 1), FORMAT, VERSION)
         with serial.refusing_damage():
+            conform(document, _StoredCase)
             graph = serial.loads(json.dumps(document["graph"]))
             inputs, expected = (list(map(_decode, document[k])) for k in ("inputs", "expected"))
             sizes = bind_sizes(graph, inputs)
@@ -96,7 +112,7 @@ def _encode(array: Array) -> dict[str, Any]:
     return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
 
 
-def _decode(entry: dict[str, Any]) -> Array:
+def _decode(entry: _StoredArray) -> Array:
     data = base64.b64decode(entry["data"], validate=True)
     return np.frombuffer(data, DType(entry["dtype"]).numpy).reshape(entry["shape"])
 

@@ -32,6 +32,7 @@ class FusedOp(Op, Generic[P, R]):
     def __init__(self, decomposition: Callable[P, R]) -> None:
         super().__init__(decomposition.__name__, self._infer)
         self.__doc__ = decomposition.__doc__
+        self.declarations = [decomposition]
         self._decomposition = decomposition
         self._signature = inspect.signature(decomposition)
         self._body = functools.lru_cache(maxsize=512)(self._trace)

@@ -56,6 +56,7 @@ class Op:
     def __init__(self, name: str, infer: Callable[..., Mapping[str, Type]]) -> None:
         assert name not in OPS, f"{name} is defined twice"
         self.name, self.infer = name, infer
+        self.declarations: list[Callable[..., object]] = [infer]  # they annotate the attributes
         OPS[name] = self
 
     def __repr__(self) -> str:
@@ -74,6 +75,7 @@ class Primitive(Op):
             return {"out": rule(*types, **attrs)}
 
         super().__init__(name or rule.__name__.lower(), infer)
+        self.declarations = [rule]
 
     def __call__(self, *inputs: Value | None, **attrs: Any) -> Value:
         return self.node(*inputs, **attrs).out

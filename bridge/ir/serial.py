@@ -1,13 +1,17 @@
 """Reads and writes graphs as JSON text. docs/formats.md describes the format."""
 
 import contextlib
+import importlib
 import json
 import math
+import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from types import NoneType
+from typing import Any, TypeAlias, TypedDict
 
-from . import builder, dims
-from .dims import Atom, Call, Poly, Symbol
+from . import builder, dims, fused
+from .conformance import conform, damaged, hints_of
+from .dims import Atom, Call, Dim, Poly, Shape, Symbol
 from .dtypes import DType
 from .elementwise import BITCAST
 from .graph import OPS, Graph, InvalidGraph, Op, Value, expect
@@ -24,6 +28,28 @@ _READ_AS = {stored: name for name, stored in _STORED_AS.items()}
 # In the format, these ops read an operand of uint16 as the bits of a bfloat16.
 _PRODUCTS = {"matmul", "linear", "linear_layer", "attention"}
 _PRODUCTS |= {"conv", "conv_layer", "conv_input_grad", "conv_weight_grad"}
+# These attributes are elements of their node's result.
+_ELEMENTS = ("value", "values", "fill")
+
+_Reference: TypeAlias = tuple[int, str]
+
+
+class _StoredNode(TypedDict):
+    op: str
+    inputs: list[_Reference | None]
+    attrs: dict[str, Any]
+    origins: list[tuple[str, int]]
+
+
+class _StoredGraph(TypedDict):
+    version: int
+    nodes: list[_StoredNode]
+    inputs: list[_Reference]
+    outputs: list[_Reference]
+    updates: list[tuple[int, _Reference]]
+    checks: list[_Reference]
+    guards: list[Any]
+    contents: list[Any]
 
 
 def dumps(graph: Graph) -> str:
@@ -58,8 +84,12 @@ def dumps(graph: Graph) -> str:
 def loads(text: str | bytes) -> Graph:
     """Returns the graph in `text`. Raises ValueError if it is not a valid graph."""
     document = parse(text, FORMAT, VERSION)
+    for module in pkgutil.iter_modules(fused.__path__):  # some are otherwise imported on demand
+        importlib.import_module(f"{fused.__name__}.{module.name}")
     with refusing_damage():
-        expect(len(document["nodes"]) <= MAX_NODES, f"it has more than {MAX_NODES} nodes")
+        nodes = document.get("nodes") or ()
+        expect(len(nodes) <= MAX_NODES, f"it has more than {MAX_NODES} nodes")
+        conform(document, _StoredGraph)
         graph = _build(document)
         verify(graph)
     return graph
@@ -93,8 +123,22 @@ def refusing_damage() -> Iterator[None]:
         raise InvalidGraph(f"the data is damaged ({problem})") from error
 
 
+def _check_attributes(op: Op, attrs: dict[str, Any], where: str) -> None:
+    for hints in map(hints_of, op.declarations):
+        for name, attribute in attrs.items():
+            conform(attribute, hints.get(name, Any), f"{where}.{_STORED_AS.get(name, name)}")
+
+
+def _check_elements(dtype: DType, attrs: dict[str, Any], where: str) -> None:
+    """Refuses a number that is not of the result's type, such as a fraction for an integer."""
+    for name in filter(attrs.__contains__, _ELEMENTS):
+        for x in attrs[name] if isinstance(attrs[name], tuple) else [attrs[name]]:
+            fits = type(x) is not bool if dtype.is_float else type(x) is Poly or dtype.round(x) == x
+            if not fits:
+                raise damaged(f"{where}.{name}", f"has {json.dumps(x)}, which is no {dtype}")
+
+
 def _check_type(value: Value) -> None:
-    expect(isinstance(value.dtype, DType) and isinstance(value.shape, tuple), "a type is damaged")
     expect(value.rank <= MAX_RANK, f"a value has more than {MAX_RANK} axes")
     sizes_are_sane = (isinstance(n, Poly) or (type(n) is int and n >= 0) for n in value.shape)
     expect(all(sizes_are_sane), "a shape is damaged")
@@ -116,20 +160,26 @@ def _build(document: dict[str, Any]) -> Graph:
         return outputs[position][str(reference[1])]
 
     with builder.building():
-        for entry in document["nodes"]:
+        for i, entry in enumerate(document["nodes"]):
+            op, where = OPS[entry["op"]], f"nodes[{i}].attrs"
             inputs = [reference and value(reference) for reference in entry["inputs"]]
             attrs = {_READ_AS.get(k, k): _decode(a) for k, a in entry["attrs"].items()}
+            _check_attributes(op, attrs, where)
             with originating_from(tuple(Origin(*origin) for origin in entry["origins"])):
-                outputs.append(_outputs_of(OPS[entry["op"]], inputs, attrs))
+                outputs.append(_outputs_of(op, inputs, attrs))
             for output in outputs[-1].values():
                 _check_type(output)
+                _check_elements(output.dtype, attrs, where)
+    guards, contents = _decode(document["guards"]), _decode(document["contents"])
+    conform(guards, tuple[Dim, ...], "guards")
+    conform(contents, tuple[tuple[int, Shape], ...], "contents")
     return Graph(
         inputs=tuple(map(value, document["inputs"])),
         outputs=tuple(map(value, document["outputs"])),
         updates={i: value(reference) for i, reference in document["updates"]},
         checks=tuple(map(value, document["checks"])),
-        guards=tuple(map(_decode, document["guards"])),
-        contents=dict(_decode(document["contents"])),
+        guards=guards,
+        contents=dict(contents),
     )
 
 
@@ -171,12 +221,12 @@ def _sum(*summands: tuple[int, Atom]) -> dims.Dim:
 
 
 def _symbol(name: str, extent: dims.Dim | None) -> Symbol:
-    expect(isinstance(name, str) and isinstance(extent, int | Poly | None), "a symbol is damaged")
+    expect(isinstance(name, str) and type(extent) in (int, Poly, NoneType), "a symbol is damaged")
     return Symbol(name, extent)
 
 
 def _call(function: str, a: dims.Dim, b: dims.Dim) -> Call:
-    are_sizes = isinstance(a, int | Poly) and isinstance(b, int | Poly)
+    are_sizes = {type(a), type(b)} <= {int, Poly}
     expect(function in dims.FUNCTIONS and are_sizes, "a function of sizes is damaged")
     return Call(function, a, b)
 
@@ -195,6 +245,7 @@ def _decode(item: Any, depth: int = 0) -> Any:
     expect(depth <= MAX_DEPTH, f"an attribute is nested more than {MAX_DEPTH} deep")
     if isinstance(item, dict):
         [(kind, fields)] = item.items()
+        conform(fields, tuple[str] if kind == "float" else list[Any], f"a {kind}")
         return KINDS[kind](*_decode(fields, depth))
     if isinstance(item, list):
         items = tuple(_decode(element, depth + 1) for element in item)

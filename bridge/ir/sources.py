@@ -14,12 +14,12 @@ def INPUT(*, name: str, dtype: DType, shape: Shape) -> Type:
 
 
 @Primitive
-def FULL(*, value: Dim | float, dtype: DType, shape: Shape) -> Type:
+def FULL(*, value: Dim | float | bool, dtype: DType, shape: Shape) -> Type:
     return Type(dtype, shape)
 
 
 @Primitive
-def CONSTANT(*, values: tuple[float, ...], dtype: DType, shape: Shape) -> Type:
+def CONSTANT(*, values: tuple[float | bool, ...], dtype: DType, shape: Shape) -> Type:
     expect(len(values) == dims.product(shape), f"{len(values)} values do not fill {list(shape)}")
     return Type(dtype, shape)
 

@@ -176,7 +176,7 @@ NMS = OpaqueOp("nms", _nms_types, _nms)
 # This op gives rows of a label, a score and a box. With the `sizes` of the images' ranges of
 # candidates, it takes [candidate, class, 4] and [candidate, class]. Without, it takes
 # [image, candidate, 4] and [image, class, candidate].
-MULTICLASS_NMS = OpaqueOp("multiclass_nms", _multiclass_types, _multiclass)
+MULTICLASS_NMS = OpaqueOp("multiclass_nms", _multiclass_types, _multiclass, _survivors)
 # This op proposes regions as Faster R-CNN does (Ren et al., 2015). Equal scores come in any order,
 # and so do all without a threshold. The CPU gives Paddle's.
-PROPOSALS = OpaqueOp("proposals", _proposal_types, _proposals)
+PROPOSALS = OpaqueOp("proposals", _proposal_types, _proposals, _survivors)

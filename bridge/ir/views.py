@@ -44,7 +44,7 @@ def BROADCAST(x: Type, *, shape: Shape) -> Type:
 
 
 @View
-def REINDEX(x: Type, *, shape: Shape, index: Shape, where: Shape, fill: float) -> Type:
+def REINDEX(x: Type, *, shape: Shape, index: Shape, where: Shape, fill: float | bool) -> Type:
     """Reads `x` through an index map with a validity condition.
 
     `out[i] = x[index] if min(where) >= 0 else fill`, where `index` and `where` are expressions of

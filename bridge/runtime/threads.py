@@ -2,29 +2,33 @@
 
 import os
 
+from _paddle_bridge_switch import PADDLES_ONE
+
 from .limits import allowed_cores
 
-# This tells `paddle.distributed` workers that Paddle, not the user, set the count they inherit.
-_COUNT_IS_PADDLES = "PADDLE_BRIDGE_OMP_NUM_THREADS_WAS_UNSET"
+# While OMP_NUM_THREADS is PADDLES_ONE, this variable has the user's value that it replaced.
+_REPLACED = "PADDLE_BRIDGE_USERS_OMP_NUM_THREADS"
 
-_users_variable: str | None = None
+_users_count: int | None = None
 
 
 def note_users_variable(value: str | None) -> None:
-    """Keeps `OMP_NUM_THREADS` as it was before Paddle, whose import sets it to 1."""
-    global _users_variable
-    _users_variable = value
-    if value is None:
-        os.environ[_COUNT_IS_PADDLES] = "1"
+    """Takes `OMP_NUM_THREADS` as it was before Paddle, whose import may since have made it 1.
+
+    A 1 that is Paddle's is respelt. Child processes then run Paddle's kernels on one thread as
+    ever, and the engine on as many as here.
+    """
+    global _users_count
+    value = (os.environ.get(_REPLACED) if value == PADDLES_ONE else value) or ""
+    outermost = value.split(",")[0].strip()
+    _users_count = int(outermost) if outermost.isdecimal() else None
+    if _users_count != 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        os.environ.update({"OMP_NUM_THREADS": PADDLES_ONE, _REPLACED: value})
 
 
 def users_thread_count() -> int | None:
     """Returns the count that the user's own `OMP_NUM_THREADS` asks for, if any."""
-    is_worker = "PADDLE_TRAINER_ID" in os.environ
-    if is_worker and _COUNT_IS_PADDLES in os.environ and _users_variable == "1":
-        return None
-    outermost = (_users_variable or "").split(",")[0].strip()
-    return int(outermost) if outermost.isdecimal() else None
+    return _users_count
 
 
 def thread_count(requested: int | None) -> int:

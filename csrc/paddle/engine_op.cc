@@ -1,8 +1,10 @@
 // Implements the engine op: the custom op that stands for a compiled segment in a Paddle program.
 // It only passes tensors to the executor and back.
+#include <list>
 #include <mutex>
 #include <unordered_map>
 
+#include "paddle/fluid/pir/dialect/operator/ir/op_dialect.h"
 #include "paddle/ops.h"
 
 namespace bridge {
@@ -70,6 +72,15 @@ std::vector<paddle::DataType> infer_dtypes(const std::vector<paddle::DataType>&,
   return dtypes;
 }
 
+// The dialect's list of names is a private member, which an explicit instantiation may name.
+using paddle::dialect::CustomOpDialect;
+std::vector<const char*>& names_in(CustomOpDialect& dialect);
+template <auto member>
+struct DialectNames {
+  friend std::vector<const char*>& names_in(CustomOpDialect& dialect) { return dialect.*member; }
+};
+template struct DialectNames<&CustomOpDialect::op_names_>;
+
 }  // namespace
 
 void define_engine_op(std::string name, int output_count, bool has_state) {
@@ -89,6 +100,13 @@ void define_engine_op(std::string name, int output_count, bool has_state) {
   builder.SetKernelFn(with_paddles_exceptions<run_segment>)
       .SetInferShapeFn(infer_shapes)
       .SetInferDtypeFn(infer_dtypes);
+}
+
+// Paddle lists a custom op as "custom_op.name", but its Predictor looks for the bare name.
+void mark_registered(const std::string& name) {
+  static auto& kept = *new std::list<std::string>;
+  pir::Dialect* dialect = pir::IrContext::Instance()->GetRegisteredDialect(CustomOpDialect::name());
+  names_in(*static_cast<CustomOpDialect*>(dialect)).push_back(kept.emplace_back(name).c_str());
 }
 
 int attach(const std::shared_ptr<Caller>& caller) { return callers.add(caller); }

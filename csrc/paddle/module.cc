@@ -44,6 +44,7 @@ PYBIND11_MODULE(_engine_op, module) {
       .def("attach", bridge::attach);
   module.def("define_engine_op", bridge::define_engine_op);
   module.def("define_autograd_op", bridge::define_autograd_op);
+  module.def("mark_registered", bridge::mark_registered);
   module.def("clear_gradient", bridge::clear_gradient);
   module.def("snapshot", bridge::snapshot);
   module.def("holding", bridge::holding);

@@ -17,6 +17,9 @@ int attach(const std::shared_ptr<Caller>& caller);
 
 void define_autograd_op(const std::string& name, int output_count);
 
+// Keeps the first Predictor from registering this op again, which Paddle would warn about.
+void mark_registered(const std::string& name);
+
 // Returns a dummy tensor that keeps a Python function alive, for the autograd op.
 paddle::Tensor holding(pybind11::function backward);
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import re
 import weakref
@@ -13,7 +14,7 @@ from paddle import inference
 from paddle_bridge import flags
 from paddle_bridge.diagnostics.entries import PROGRAMS, Fallback, ProgramEntry
 from paddle_bridge.errors import BridgeError, Declined
-from paddle_bridge.frontend.interop import internals
+from paddle_bridge.frontend.interop import glog, internals
 
 if TYPE_CHECKING:
     from paddle_bridge.frontend.serving.served_model import ServedModel
@@ -125,7 +126,7 @@ def _served_predictor(config: Any) -> Any:
                 raise Declined(f"its config asks for {wish}")
             compiler = Compiler(ENTRY_POINT, _settings_for(config, settings), _thread_count(config))
             model = serve(config, compiler)
-            if predictor := model and _predictor_of(model):
+            if predictor := model and _predictor_of(model, config.glog_info_disabled()):
                 _origins[predictor] = _name_of(config), ""
             return predictor
         except BadModel as error:
@@ -140,8 +141,10 @@ def _served_predictor(config: Any) -> Any:
     return None
 
 
-def _predictor_of(model: ServedModel) -> Any:
-    predictor = model.new_predictor(_stock_create)
+def _predictor_of(model: ServedModel, silences_paddle: bool = False) -> Any:
+    # Our own config turns Paddle's log off, which would last as long as the process.
+    with contextlib.nullcontext() if silences_paddle else glog.restoring_level():
+        predictor = model.new_predictor(_stock_create)
     _models[predictor] = model
     return predictor
 

@@ -1,67 +1,42 @@
-"""Waits for `import paddle`. Every Python process with the flag runs this, so it is light."""
+"""Installs the hooks once Paddle and the bridge are both imported, in either order."""
 
-from __future__ import annotations
-
-import importlib.util
 import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
+from _paddle_bridge_switch import SWITCH
+from paddle_bridge import flags
 from paddle_bridge.runtime import installation  # noqa: F401  (it notes when it is imported)
+from paddle_bridge.runtime.threads import note_users_variable
+
+
+def hook_around(import_paddle: Callable[[], None]) -> None:
+    """Runs Paddle's `__init__` and hooks it. The switch calls this if the bridge is wanted."""
+    from paddle_bridge import native
+
+    flags.current()  # a bad flag is reported before the slow import, which can then be repeated
+    native.bind_openmp_early()
+    import_paddle()
+    _install_hooks(SWITCH.threads)
 
 
 def when_paddle_is_imported() -> None:
     """Installs the hooks as soon as Paddle has been imported, which may be now."""
+    if SWITCH.is_hooking:
+        return
     if "paddle" not in sys.modules:
-        sys.meta_path.insert(0, _PaddleFinder())
+        sys.meta_path.insert(0, SWITCH)  # Python may not have read paddle_bridge.pth
         return
     threads = os.environ.get("OMP_NUM_THREADS")
-    at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
-    is_paddles = threads == "1" and b"OMP_NUM_THREADS=1" not in at_start
-    _install_hooks(None if is_paddles else threads)
+    if threads == "1":  # which may be Paddle's doing
+        at_start = Path("/proc/self/environ").read_bytes().split(b"\0")  # for `python -S`
+        threads = SWITCH.threads or ("1" if b"OMP_NUM_THREADS=1" in at_start else None)
+    _install_hooks(threads)
 
 
 def _install_hooks(users_threads: str | None) -> None:
-    from paddle_bridge.runtime.threads import note_users_variable
-
     from .install import install
 
     note_users_variable(users_threads)
     install()
-
-
-class _PaddleFinder:
-    """Lets the usual finders find Paddle, and wraps the running of its `__init__`."""
-
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "paddle" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_hook(module: ModuleType) -> None:
-            from paddle_bridge import flags, native
-
-            flags.current()  # a bad flag is reported before the slow import
-            threads = os.environ.get("OMP_NUM_THREADS")
-            native.bind_openmp_early()
-            execute(module)
-            sys.meta_path.remove(self)
-            _install_hooks(threads)
-
-        spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
-        return spec

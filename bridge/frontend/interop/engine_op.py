@@ -71,6 +71,7 @@ def relink(op: Any, handles: Mapping[int, int]) -> None:
 def _register(define: Callable[..., None], name: str, *details: object) -> str:
     define(name, *details)
     core.load_op_meta_info_and_register_op(str(_extension().__file__))
+    _extension().mark_registered(name)
     return name
 
 

@@ -81,7 +81,8 @@ FLAG_FUNCTION_MODULES = ("paddle", "paddle.base", "paddle.base.framework", "padd
 
 core = Members("paddle.base.core", "DataType Place Scope load_op_meta_info_and_register_op")
 dense_tensor = Members("paddle.base.core:DenseTensor", "_is_initialized")
-PROGRAMS = (flag_table, core, dense_tensor)
+libpaddle = Members("paddle.base.libpaddle", "__file__")
+PROGRAMS = (flag_table, core, dense_tensor, libpaddle)
 
 # PIR
 

@@ -16,6 +16,7 @@ from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop import freezing
 from paddle_bridge.frontend.interop.compiling import compiling
 from paddle_bridge.frontend.interop.engine_op import Tensor
+from paddle_bridge.frontend.interop.glog import spend_notices
 from paddle_bridge.frontend.interop.internals import (
     c_ops,
     flag_table,
@@ -114,6 +115,7 @@ class _Rewritten:
             blocks.append(_BackwardBlock(runnable.backward_program))
         offloaded = (offload(block, Compiler(ENTRY_POINT, settings)) for block in blocks)
         self._segments = [segment for each in offloaded for segment in each.segments.values()]
+        spend_notices(is_fed=False)
         hold_flags(IN_ORDER)  # for good, as backward runs later and out of our sight
         in_sot = any(in_sot for *_, in_sot in program_layer_caches.prog_attrs_map_cache(layer))
         self._attributes = program_layer.prepare_attributes(self._twin, in_sot)

@@ -13,9 +13,9 @@ from paddle_bridge.runtime.limits import allowed_cores
 WORKER = Path(__file__).with_name("train_in_parallel.py")
 
 
-def launch(folder, ranks, *script):
+def launch(folder, ranks, *script, flag="1"):
     environment = os.environ | {
-        "FLAGS_use_bridge": "1",
+        "FLAGS_use_bridge": flag,
         "FLAGS_bridge_strict": "1",
         "FLAGS_bridge_report": str(folder / "report.json"),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -37,8 +37,11 @@ def launch(folder, ranks, *script):
 
 def test_a_worker_does_not_inherit_the_launchers_single_thread(tmp_path):
     script = tmp_path / "train.py"
-    script.write_text("import paddle\nfor _ in range(4): paddle.ones([512, 512]).exp().numpy()")
-    launch(tmp_path, 1, script)
+    script.write_text(
+        "import os; os.environ['FLAGS_use_bridge'] = '1'; import paddle\n"
+        "for _ in range(4): paddle.ones([512, 512]).exp().numpy()"
+    )
+    launch(tmp_path, 1, script, flag="")
     [program] = json.loads((tmp_path / "report.json").read_text())["programs"]
     assert program["threads"] == allowed_cores()
 

@@ -5,8 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from paddle_bridge.runtime.limits import allowed_cores
 
 TRAIN = """
 import numpy as np, paddle
@@ -59,19 +62,39 @@ def test_the_users_thread_setting_is_kept(report_of):
     assert report_of(TRAIN, OMP_NUM_THREADS="1")[0]["programs"][0]["threads"] == 1
 
 
+def test_a_script_sets_the_flag_and_its_children_get_its_threads(run):
+    script = Path(__file__).with_name("family.py")
+    done = run(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')")
+    assert done.returncode == 0, done.stderr
+    kinds = "parent", "subprocess", "fork", "spawn", "DataLoader"
+    assert json.loads(done.stdout) == dict.fromkeys(kinds, allowed_cores())
+
+
+def test_a_users_single_thread_is_kept_if_the_bridge_comes_after_paddle(run):
+    script = """
+import os
+os.environ["OMP_NUM_THREADS"] = "1"
+import paddle
+try:
+    paddle.set_flags({"FLAGS_use_bridge": True})
+except ValueError as error:
+    print(error)
+from paddle_bridge.runtime.threads import users_thread_count
+assert users_thread_count() == 1
+"""
+    done = run(script, FLAGS_use_bridge="0")
+    assert done.returncode == 0, done.stderr
+    assert "FLAGS_use_bridge" in done.stdout, "Paddle alone refuses the flag"
+
+
 def test_the_old_name_and_the_text_report(run):
     done = run(TRAIN, FLAGS_use_ngraph="true", FLAGS_bridge_report="1", FLAGS_bridge_deny="mean")
     assert "left to Paddle: 1 x mean: denied" in done.stderr
     assert " small_matmul" in done.stderr
 
 
-@pytest.mark.parametrize("flags", [{}, {"FLAGS_use_bridge": "Off"}])
-def test_with_the_flag_off_nothing_is_imported(run, flags):
-    assert run("import sys; assert 'paddle_bridge' not in sys.modules", **flags).returncode == 0
-
-
 def test_a_process_without_paddle_pays_nothing(run):
-    script = "import sys; assert not {'paddle', 'numpy', 'llvmlite'} & set(sys.modules)"
+    script = "import sys; assert not {'paddle_bridge', '_paddle_bridge_switch'} & set(sys.modules)"
     assert run(script, FLAGS_use_bridge="1", FLAGS_bridge_typo="1").returncode == 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 
+from paddle_bridge.frontend.interop.glog import spend_notices
 from paddle_bridge.frontend.interop.internals import (
     core,
     fetch_list,
@@ -70,6 +71,7 @@ class PirSubprogram(Subprogram):
         with BUILDING:
             if self._executor is not None:
                 return
+            spend_notices(is_fed=True)
             program = self._program.clone()
             ops = program.global_block().ops
             with editing(program):

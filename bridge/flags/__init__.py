@@ -26,9 +26,19 @@ def _count(value: object) -> int:
     return count
 
 
-def _names(value: str | Iterable[str]) -> frozenset[str]:
-    names = value.split(",") if isinstance(value, str) else value
-    return frozenset(filter(None, map(str.strip, names)))
+class _Misspelt(ValueError):
+    """Says what is wrong with one name in a flag's value."""
+
+
+def _denied(value: str | Iterable[str]) -> frozenset[str]:
+    from . import deniable
+
+    text, denied = value if isinstance(value, str) else ",".join(value), set[str]()
+    for name in filter(None, map(str.strip, text.split(","))):
+        if not (meant := deniable.meaning_of(name)):
+            raise _Misspelt(f"{name!r} is no op, pass or kernel. {deniable.advice_on(name)}")
+        denied.update(meant)
+    return frozenset(denied)
 
 
 def _file(*suffixes: str) -> Callable[[object], bool | Path]:
@@ -76,7 +86,7 @@ class Settings:
     eager: bool = _option(True, _boolean, _ON_OFF)
     cache_mb: int = _option(256, _count, "a whole number from 1 up")
     threads: int | None = _option(None, _count, "a whole number from 1 up")
-    deny: frozenset[str] = _option(frozenset(), _names, "names separated by commas")
+    deny: frozenset[str] = _option(frozenset(), _denied, "names separated by commas")
     strict: bool = _option(False, _boolean, _ON_OFF)
     check: bool = _option(False, _boolean, _ON_OFF)
     report: bool | Path = _option(
@@ -114,6 +124,8 @@ class Settings:
             try:
                 unset = value is None or value == ""
                 changes[option.name] = option.default if unset else option.metadata["parse"](value)
+            except _Misspelt as error:
+                raise ValueError(f"{name}: {error}") from None
             except (KeyError, TypeError, ValueError):
                 allowed = option.metadata["allowed"]
                 raise ValueError(f"{name} must be {allowed}, not {value!r}") from None
