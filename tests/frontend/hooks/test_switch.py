@@ -7,6 +7,8 @@ test_startup.py has the real one.
 import os
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,7 @@ from _paddle_bridge_switch import SWITCH
 print(SWITCH.is_hooking, "paddle_bridge" in sys.modules, flush=True)
 os._exit(0)
 """
+SETS_THREADS = "import os; os.environ['OMP_NUM_THREADS'] = '1'"
 STYLES = {
     "plain": f"{ON}import paddle",
     "from": f"{ON}from paddle import nn",
@@ -77,13 +80,63 @@ def test_a_script_can_switch_it_off(output_of, name):
 
 def test_with_the_flag_off_paddle_is_imported_as_without_the_switch(output_of):
     script = """
-import os, paddle, sys
-print(sorted({*sys.modules} - {"_paddle_bridge_switch"}))
-print(dict(os.environ), type(paddle.__loader__), vars(paddle.__loader__))
+import importlib.util, os, sys
+before = {*os.environ.items()}
+import paddle
+print(sorted({*sys.modules} - {"_paddle_bridge_switch"}), {*os.environ.items()} ^ before)
+print(type(paddle.__loader__), vars(paddle.__loader__), paddle.__spec__.loader is paddle.__loader__)
 """
-    paddle = "import os; os.environ['OMP_NUM_THREADS'] = '1'"
-    assert output_of(script, paddle) == output_of(UNHOOK + script, paddle)
+    assert output_of(script, SETS_THREADS) == output_of(UNHOOK + script, SETS_THREADS)
 
 
 def test_the_bridge_needs_no_start_up_file(output_of):
     assert output_of(f"{UNHOOK}import paddle_bridge, paddle") == "True True"
+
+
+def test_another_hook_on_paddles_loader_still_runs(output_of):
+    script = f"""{ON}
+import sys
+from importlib.machinery import PathFinder
+class Hook:
+    def find_spec(self, name, *_):
+        if name == "paddle":
+            spec = PathFinder.find_spec(name)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (print("hooked"), execute(module))
+            return spec
+sys.meta_path.insert(2, Hook())
+import paddle"""
+    assert output_of(script) == "hooked\nTrue True"
+
+
+def test_a_loader_that_serves_other_modules_too_is_not_changed(output_of, tmp_path):
+    with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as bundle:
+        bundle.writestr("paddle/__init__.py", STAND_IN)
+        bundle.writestr("other.py", "import sys; print('paddle_bridge' in sys.modules)")
+    script = f"""{ON}
+import importlib.util, sys
+sys.path.insert(0, "bundle.zip")
+importlib.util.find_spec("paddle")
+import other, paddle"""
+    assert output_of(script) == "False\nTrue True"
+
+
+def test_paddle_is_imported_where_the_bridge_has_left_the_path(output_of):
+    """pip reads the start-up files, and then hides the environment from an isolated build."""
+    script = f"""
+import importlib.machinery as m, importlib.util, site, sys
+sys.meta_path[:] = m.BuiltinImporter, m.FrozenImporter, m.PathFinder
+site.addpackage({str(Path(__file__).parents[3])!r}, "paddle_bridge.pth", set())
+sys.path[:] = [""]
+import paddle"""
+    assert output_of(ON + script, paddle="print('imported')") == "imported"
+
+
+@pytest.mark.parametrize(("given", "passed_on"), [({}, "01"), ({"OMP_NUM_THREADS": "1"}, "1")])
+def test_a_launcher_without_the_flag_marks_only_paddles_count(output_of, given, passed_on):
+    script = """
+import os, sys
+sys.orig_argv[1:] = "-m", "paddle.distributed.launch"
+import paddle
+print(os.environ["OMP_NUM_THREADS"])"""
+    assert output_of(script, SETS_THREADS, **given) == passed_on
