@@ -133,9 +133,14 @@ def _check_elements(dtype: DType, attrs: dict[str, Any], where: str) -> None:
     """Refuses a number that is not of the result's type, such as a fraction for an integer."""
     for name in filter(attrs.__contains__, _ELEMENTS):
         for x in attrs[name] if isinstance(attrs[name], tuple) else [attrs[name]]:
-            fits = type(x) is not bool if dtype.is_float else type(x) is Poly or dtype.round(x) == x
-            if not fits:
+            if not isinstance(x, Poly) and not _is_element(x, dtype):
                 raise damaged(f"{where}.{name}", f"has {json.dumps(x)}, which is no {dtype}")
+
+
+def _is_element(x: float, dtype: DType) -> bool:
+    if dtype.is_float:
+        return type(x) is not bool and math.isfinite(dtype.round(x)) == math.isfinite(x)
+    return type(x) is (int if dtype.is_integer else bool) and dtype.lowest <= x <= dtype.highest
 
 
 def _check_type(value: Value) -> None:

@@ -168,6 +168,8 @@ def test_a_null_or_another_type_is_refused_in_every_place(make, tmp_path):
     [
         ('"value": 0.0', '"value": null', "nodes[3].attrs.value must be an integer or a symbolic"),
         ('"value": -9223372036854775808', '"value": 0.5', "has 0.5, which is no int64"),
+        ('"value": -9223372036854775808', '"value": 2.0', "has 2.0, which is no int64"),
+        ('"value": 0.0', '"value": 1e300', "has 1e+300, which is no float32"),
         ('"shape": [1, 1, 6]', '"shape": null', "inputs[0].shape must be a list, not null"),
         ('"origins": []', '"origin": []', "nodes[0].origins is missing"),
     ],

@@ -7,8 +7,10 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import paddle
+
 from paddle_bridge.frontend.interop import engine_op
-from paddle_bridge.frontend.interop.internals import c_ops, core, pir
+from paddle_bridge.frontend.interop.internals import c_ops, pir
 from paddle_bridge.partition.aliasing import Aliases
 from paddle_bridge.partition.records import NO_INPUT, Block, Cluster, OpRecord, Role, Variable
 from paddle_bridge.runtime.segment import Segment
@@ -99,7 +101,7 @@ class PirBlock(PirReader):
 
     def _append_engine_op(self, cluster: Cluster, segment: Segment) -> None:
         if NO_INPUT in cluster.inputs:
-            self._values[NO_INPUT] = c_ops.full([0], 0, core.DataType.FLOAT32, core.Place())
+            self._values[NO_INPUT] = paddle.zeros([0], "float32")
         inputs, state = ([self._values[v] for v in vs] for vs in (cluster.inputs, cluster.state))
         specs = [v.spec for v in cluster.outputs if isinstance(v.spec, InputSpec)]
         name = engine_op.op_type(len(specs), bool(state))
