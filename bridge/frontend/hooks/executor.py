@@ -63,5 +63,7 @@ def _persistent_tensors(program: Any) -> list[str]:
 
 def _read(program: Any) -> Block:
     from paddle_bridge.frontend.programs.pir.block import PirBlock
+    from paddle_bridge.frontend.programs.pir.notices import spend_interpreter_notices
 
+    spend_interpreter_notices()
     return PirBlock(program)

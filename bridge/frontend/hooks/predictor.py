@@ -143,7 +143,7 @@ def _served_predictor(config: Any) -> Any:
 
 def _predictor_of(model: ServedModel, silences_paddle: bool = False) -> Any:
     # Our own config turns Paddle's log off, which would last as long as the process.
-    with contextlib.nullcontext() if silences_paddle else glog.restoring_level():
+    with contextlib.nullcontext() if silences_paddle else glog.logging_from(glog.INFO):
         predictor = model.new_predictor(_stock_create)
     _models[predictor] = model
     return predictor

@@ -93,6 +93,7 @@ pir = Members(
     set_insertion_point_to_block_end translate_to_pir""",
 )
 pir_analysis = Members("paddle.base.core:pir", "get_op_inplace_info get_used_external_value")
+pir_control = Members("paddle.base.core:pir", "build_if_op cf_yield")
 pir_guard = Members("paddle.pir.core", "program_guard")
 mode_guard = Members("paddle.base.framework", "_dygraph_guard")
 pir_serial = Members("paddle.base.core", "deserialize_pir_program serialize_pir_program")
@@ -101,12 +102,13 @@ fetch_list = Members("paddle.base.core:FetchList", "_move_to_list")
 c_ops = Members("paddle._C_ops", "_run_custom_op assign full full_int_array set_value share_data")
 pir_ops = Members(
     "paddle._pir_ops",
-    "assign cast data fake_channel_wise_dequantize_max_abs fake_dequantize_max_abs fetch full",
+    """assign cast data fake_channel_wise_dequantize_max_abs fake_dequantize_max_abs fetch full
+    sqrt""",
 )
 PIR = (
     *PROGRAMS,
     *(pir, pir_analysis, pir_guard, mode_guard, pir_serial, pir_executor, fetch_list),
-    *(c_ops, pir_ops),
+    *(c_ops, pir_ops, pir_control),
 )
 
 # The old IR

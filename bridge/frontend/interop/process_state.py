@@ -13,6 +13,8 @@ from .internals import flag_table
 
 # Paddle's own oneDNN ops would hand the engine tensors in a private layout.
 PLAIN_LAYOUTS = {"FLAGS_use_onednn": False}
+# A Predictor has PIR even in an old-IR process.
+AS_PIR = {"FLAGS_enable_pir_in_executor": True}
 # Running ops on the calling thread keeps one team of OpenMP threads, where each of the
 # interpreter's workers would start its own. Running them in the program's order keeps the engine's
 # random draws in their place among Paddle's.

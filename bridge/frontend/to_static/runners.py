@@ -16,7 +16,6 @@ from paddle_bridge.flags import Settings
 from paddle_bridge.frontend.interop import freezing
 from paddle_bridge.frontend.interop.compiling import compiling
 from paddle_bridge.frontend.interop.engine_op import Tensor
-from paddle_bridge.frontend.interop.glog import spend_notices
 from paddle_bridge.frontend.interop.internals import (
     c_ops,
     flag_table,
@@ -28,6 +27,7 @@ from paddle_bridge.frontend.interop.internals import (
 from paddle_bridge.frontend.interop.process_state import IN_ORDER, hold_flags
 from paddle_bridge.frontend.programs.offload import offload
 from paddle_bridge.frontend.programs.pir.block import PirBlock
+from paddle_bridge.frontend.programs.pir.notices import spend_interpreter_notices
 from paddle_bridge.frontend.programs.pir.program import editing
 from paddle_bridge.partition.translate import constants_of
 from paddle_bridge.runtime.compiler import Compiler
@@ -115,7 +115,7 @@ class _Rewritten:
             blocks.append(_BackwardBlock(runnable.backward_program))
         offloaded = (offload(block, Compiler(ENTRY_POINT, settings)) for block in blocks)
         self._segments = [segment for each in offloaded for segment in each.segments.values()]
-        spend_notices(is_fed=False)
+        spend_interpreter_notices()
         hold_flags(IN_ORDER)  # for good, as backward runs later and out of our sight
         in_sot = any(in_sot for *_, in_sot in program_layer_caches.prog_attrs_map_cache(layer))
         self._attributes = program_layer.prepare_attributes(self._twin, in_sot)

@@ -3,6 +3,7 @@
 A script's output goes to NAME.out and NAME.err, and the engine's count of runs to NAME.runs.
 """
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -30,11 +31,9 @@ def dygraph():
 
 
 def to_static():
-    train(paddle.jit.to_static(network(), full_graph=True))
-
-
-def to_static_with_a_fallback():
-    train(paddle.jit.to_static(network(nn.Tanh), full_graph=True))
+    """Trains one function that the engine runs whole, and one with a fallback."""
+    for activation in (nn.ReLU, nn.Tanh):
+        train(paddle.jit.to_static(network(activation), full_graph=True))
 
 
 def sot():
@@ -52,51 +51,46 @@ def executor():
     run(feed={"x": X})
 
 
-def no_operands():
-    paddle.enable_static()
-    paddle.static.Executor().run(fetch_list=[nn.functional.relu(paddle.uniform([9]))])
-
-
 def old_ir():
     with paddle.pir_utils.OldIrGuard():
         executor()
 
 
-def save():
-    paddle.jit.save(network(), "model", [paddle.static.InputSpec([-1, 64], name="x")])
-
-
-def jit_load():
-    save()
-    net = paddle.jit.load("model")
-    train(net)
-    net.eval()
-    with paddle.no_grad():
-        net(paddle.to_tensor(X))
-
-
 def predictor():
     """Ends with a call that the engine declines, and a warning that must not be lost."""
-    save()
+    paddle.jit.save(network(), "model", [paddle.static.InputSpec([-1, 64], name="x")])
+    train(paddle.jit.load("model"))
     served = inference.create_predictor(inference.Config("model.json", "model.pdiparams"))
     for rows in (X, X[:0]):
         served.get_input_handle("x").copy_from_cpu(rows)
         served.run()
-    with paddle.static.program_guard(paddle.static.Program()), paddle.pir_utils.IrGuard():
-        paddle.zeros([1])
+    paddle.enable_static()
+    paddle.mean(paddle.ones([1]), out=paddle.ones([]))
 
 
-def predictor_after_training():
-    to_static()
-    predictor()
+class Mean(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean()
 
+
+def explain():
+    """Traces a layer that the script itself only calls."""
+    (layer := Mean(64, 64))(x := paddle.to_tensor(X))
+    if bridge:
+        bridge.explain(layer, x, show=False)
+
+
+if bridge := sys.modules.get("paddle_bridge"):  # or each child would import the compiler
+    for module in ("frontend.programs.offload", "backends.cpu.backend", "codegen.llvm.compiler"):
+        importlib.import_module(f"paddle_bridge.{module}")
 
 for name in sys.argv[1:]:
     if not (child := os.fork()):
         for stream, suffix in ((1, "out"), (2, "err")):
             os.dup2(os.open(f"{name}.{suffix}", os.O_WRONLY | os.O_CREAT), stream)
         globals()[name]()
-        bridge = sys.modules.get("paddle_bridge")
+        print("done", flush=True)
+        print("done", file=sys.stderr)
         Path(f"{name}.runs").write_text(str(bridge.report()["engine_runs"] if bridge else 0))
         sys.exit()
     assert os.waitpid(child, 0)[1] == 0, Path(f"{name}.err").read_text()

@@ -1,4 +1,4 @@
-"""A script prints no line with the flag that it does not print without."""
+"""The flag adds no line to a script's output, and takes away none that matters."""
 
 import os
 import re
@@ -7,10 +7,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-SCRIPTS = [
-    *("dygraph", "to_static", "to_static_with_a_fallback", "sot", "jit_load"),
-    *("executor", "no_operands", "old_ir", "predictor", "predictor_after_training"),
-]
+SCRIPTS = ["dygraph", "to_static", "sot", "executor", "old_ir", "predictor", "explain"]
+# Paddle logs these about work that the engine has taken over.
+PROGRESS = re.compile(r"I \w+\.cc:\d+\]|.*--- Running PIR pass")
 
 
 def run_scripts(folder, flag):
@@ -24,15 +23,15 @@ def run_scripts(folder, flag):
 
 
 def lines(path):
-    """Counts the lines, less the time and the process that Paddle's log puts before each."""
-    return Counter(re.sub(r"[IWE]\d{4} [\d:.]+ +\d+ ", "", path.read_text()).splitlines())
+    """Counts the lines, less the time and the process that Paddle's log puts in each."""
+    return Counter(re.sub(r"(?<=[IWE])\d{4} [\d:.]+ +\d+", "", path.read_text()).splitlines())
 
 
-def test_the_flag_adds_no_line_at_any_entry_point(tmp_path_factory):
+def test_the_flag_adds_no_line_and_hides_no_message(tmp_path_factory):
     stock, bridged = (run_scripts(tmp_path_factory.mktemp("output"), flag) for flag in "01")
-    assert all(int((bridged / f"{name}.runs").read_text()) for name in SCRIPTS)
-    files = [f"{name}.{stream}" for name in ("import", *SCRIPTS) for stream in ("out", "err")]
-    added = {file: lines(bridged / file) - lines(stock / file) for file in files}
-    assert {file: list(new) for file, new in added.items() if new} == {}
-    for folder in (stock, bridged):
-        assert "not support input out tensor" in (folder / "predictor.err").read_text()
+    assert [name for name in SCRIPTS if (bridged / f"{name}.runs").read_text() == "0"] == []
+    for file in (f"{name}.{stream}" for name in ("import", *SCRIPTS) for stream in ("out", "err")):
+        without, with_flag = lines(stock / file), lines(bridged / file)
+        assert not with_flag - without, file
+        assert not [line for line in without - with_flag if not PROGRESS.match(line)], file
+    assert "not support input out tensor" in (bridged / "predictor.err").read_text()

@@ -8,7 +8,6 @@ from typing import Any
 
 import paddle
 
-from paddle_bridge.frontend.interop.glog import spend_notices
 from paddle_bridge.frontend.interop.internals import (
     core,
     fetch_list,
@@ -18,6 +17,7 @@ from paddle_bridge.frontend.interop.internals import (
     pir_ops,
 )
 from paddle_bridge.frontend.interop.process_state import (
+    AS_PIR,
     BUILDING,
     IN_ORDER,
     PLAIN_LAYOUTS,
@@ -29,10 +29,9 @@ from paddle_bridge.ir.weights import Weight
 from paddle_bridge.partition.records import Cluster, Variable
 
 from . import dequantize
+from .notices import spend_interpreter_notices
 from .program import editing
 from .reader import PirReader
-
-_AS_PIR = {"FLAGS_enable_pir_in_executor": True}  # a Predictor has PIR even in an old-IR process
 
 
 class PirSubprogram(Subprogram):
@@ -59,7 +58,7 @@ class PirSubprogram(Subprogram):
             name: arrays[source] if isinstance(source, int) else source.array
             for name, source in self._feeds.items()
         }
-        with holding_flags(_AS_PIR | PLAIN_LAYOUTS | IN_ORDER):
+        with holding_flags(AS_PIR | PLAIN_LAYOUTS | IN_ORDER):
             if self._executor is None:
                 self._prepare()
             with self._lock:
@@ -71,7 +70,7 @@ class PirSubprogram(Subprogram):
         with BUILDING:
             if self._executor is not None:
                 return
-            spend_notices(is_fed=True)
+            spend_interpreter_notices()
             program = self._program.clone()
             ops = program.global_block().ops
             with editing(program):
