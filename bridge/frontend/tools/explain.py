@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import paddle
 from paddle_bridge import flags
 from paddle_bridge.diagnostics.report import reporting
 from paddle_bridge.frontend.interop.internals import pir
+from paddle_bridge.frontend.programs.pir.notices import spend_out_warning
 
 from .sample import Sample
 
@@ -23,7 +25,7 @@ def dry_run(model: Any, *inputs: Any, **details: Any) -> dict[str, Any]:
             if isinstance(model, str | os.PathLike):
                 _run_saved(Path(model), *inputs, **details)
             elif isinstance(model, paddle.nn.Layer):
-                paddle.jit.to_static(copy.deepcopy(model), full_graph=True)(*inputs, **details)
+                _run_layer(model, *inputs, **details)
             elif isinstance(model, pir.Program):
                 _run_program(model, *inputs, **details)
             else:
@@ -36,6 +38,14 @@ def dry_run(model: Any, *inputs: Any, **details: Any) -> dict[str, Any]:
 
 def _run_saved(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
     Sample(path, shapes or {}).runner()()
+
+
+def _run_layer(layer: Any, *inputs: Any, **details: Any) -> None:
+    """Traces the layer, without the false alarms that Paddle's own code then raises."""
+    spend_out_warning()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Tensor do not have 'place' interface")
+        paddle.jit.to_static(copy.deepcopy(layer), full_graph=True)(*inputs, **details)
 
 
 def _run_program(program: Any, feed: Mapping[str, Any], fetch_list: Sequence[Any]) -> None:
