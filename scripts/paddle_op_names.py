@@ -9,6 +9,7 @@ from paddle.base import core
 
 from paddle_bridge.flags import paddle_ops
 from paddle_bridge.flags.deniable import forward_op
+from paddle_bridge.ops.registry import TRANSLATORS
 
 TEMPLATE = '''\
 """Names Paddle's ops of both IRs, and its kernels. scripts/paddle_op_names.py writes this file."""
@@ -27,7 +28,8 @@ def op_names() -> set[str]:
     folders = headers / "fluid/pir/dialect", headers / "pir/include"
     texts = (path.read_text("utf-8") for folder in folders for path in folder.rglob("*.h"))
     in_pir = {name for text in texts for name in declaration.findall(text)}
-    return {*in_pir, *core.get_all_op_names(), *core._get_all_register_op_kernels()}
+    registered = *core.get_all_op_names(), *core._get_all_register_op_kernels()
+    return {*in_pir, *registered, *TRANSLATORS}  # the bridge has its own names for a few
 
 
 if __name__ == "__main__":

@@ -55,11 +55,10 @@ def denied(*names):
 
 
 def test_every_op_of_paddles_can_be_denied():
-    from paddle_bridge.ops.registry import TRANSLATORS
-
+    """If this fails, run scripts/paddle_op_names.py."""
     names = runpy.run_path(str(ROOT / "scripts" / "paddle_op_names.py"))["op_names"]()
-    assert {"pd_op.adamw_", "pd_op.tanh_double_grad", "elementwise_add"} < names
-    names |= {*TRANSLATORS, "custom_op.mine"}
+    assert {"pd_op.adamw_", "pd_op.tanh_double_grad", "elementwise_add", "topk_v1"} < names
+    names.add("custom_op.mine")
     assert denied(*names) == names
 
 

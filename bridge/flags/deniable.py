@@ -15,11 +15,12 @@ PASSES = """
     recomputation rotary simplify stored_weights
 """.split()
 KERNELS = """
-    append argsort attention attention_grad blas.matmul check ctc depthwise depthwise_conv
-    depthwise_input_grad depthwise_weight_grad direct_conv direct_input_grad direct_weight_grad gemm
-    half_matmul integer layer linear_cross_entropy loop max_pool_grad multiclass_nms nms proposals
-    roi_align roi_align_grad scan scatter_rows small_matmul strips strips_input_grad
-    strips_weight_grad training_attention weight_only winograd winograd_weight_grad
+    absorbed_grad append argsort attention attention_grad blas.matmul check ctc depthwise
+    depthwise_conv depthwise_input_grad depthwise_weight_grad direct_conv direct_input_grad
+    direct_weight_grad gemm half_matmul integer layer linear_cross_entropy loop max_pool_grad
+    multiclass_nms nms proposals roi_align roi_align_grad scan scatter_rows small_matmul strips
+    strips_input_grad strips_weight_grad training_attention weight_only winograd
+    winograd_weight_grad
     onednn.batch_norm onednn.batch_norm_grad onednn.conv onednn.conv_input_grad
     onednn.conv_weight_grad onednn.matmul onednn.recurrence onednn.recurrence_grad
     cublas.matmul cublas.matmul64 cublas.recurrence cublas.recurrence_grad
@@ -53,4 +54,4 @@ def advice_on(unknown: str) -> str:
         return f"Did you mean {','.join(names)!r}?"
     known = {*_OWN, *PADDLE_OPS, *(f"{op}_grad" for op in PADDLE_OPS)}
     near = difflib.get_close_matches(unknown.lower().removeprefix("pd_op."), known)
-    return f"Did you mean {near[0]!r}?" if near else "FLAGS_bridge_report=1 shows the names in use"
+    return f"Did you mean {near[0]!r}?" if near else "FLAGS_bridge_report=1 shows the names in use."

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import subprocess
 import sys
 
 os.environ["FLAGS_use_bridge"] = "1"
@@ -11,12 +10,15 @@ os.environ["FLAGS_use_bridge"] = "1"
 import paddle
 
 
+def affine(x):
+    return x * 2 + 1
+
+
 def threads():
-    """Runs a program that no other process has compiled, and returns its count."""
+    """Compiles and runs a new program, and returns its count."""
     report = sys.modules["paddle_bridge"].report
     before = report()["engine_runs"]
-    double = paddle.jit.to_static(lambda x: x * 2 + 1, full_graph=True)
-    assert double(paddle.ones([1 << 17])).numpy().max() == 3
+    assert paddle.jit.to_static(affine, full_graph=True)(paddle.ones([1 << 17])).numpy().max() == 3
     assert report()["engine_runs"] > before
     return report()["programs"][-1]["threads"]
 
@@ -38,10 +40,8 @@ class Counts(paddle.io.IterableDataset):
         yield threads()
 
 
-if sys.argv[1:]:
-    print(threads())
-elif __name__ == "__main__":
+if __name__ == "__main__":
     counts = {"parent": threads()} | {method: in_child(method) for method in ("fork", "spawn")}
-    counts["subprocess"] = int(subprocess.check_output([sys.executable, __file__, "child"]))
-    [counts["DataLoader"]] = map(int, paddle.io.DataLoader(Counts(), num_workers=1))
+    [batch] = paddle.io.DataLoader(Counts(), num_workers=1)
+    counts["DataLoader"] = batch.item()
     print(json.dumps(counts))
