@@ -3,6 +3,7 @@
 The tests compare these lists with the pipeline, the executor's kernels and Paddle's registries.
 """
 
+# ruff: noqa: SIM905  (a list would take a line for each name)
 import difflib
 import re
 

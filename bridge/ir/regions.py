@@ -76,6 +76,8 @@ def _spread(like: Array, boxes: Array, counts: Array, dy: Array, **attrs: Any) -
     return {"out": out}
 
 
-ROI_ALIGN = OpaqueOp("roi_align", lambda *x, **attrs: {"out": _pooled_type(*x, **attrs)}, _pool, _weights)
+ROI_ALIGN = OpaqueOp(
+    "roi_align", lambda *x, **attrs: {"out": _pooled_type(*x, **attrs)}, _pool, _weights
+)
 # The first operand only gives the shape. As in Paddle, a box counts as at least a pixel wide here.
 ROI_ALIGN_GRAD = OpaqueOp("roi_align_grad", _gradient_types, _spread, _weights)

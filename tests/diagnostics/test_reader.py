@@ -138,7 +138,9 @@ def varied_case():
         with originating_from((ir.Origin("cumsum", 0),)):
             sums = fused.cumsum(x, axis=0, exclusive=False, reverse=True)
         padded = views.pad(sums, [1], [0], -np.inf)
-        return fused.log_softmax(padded, axis=0, floor_below=64.5), ir.constant([2, 3], ir.DType.int32)
+        return fused.log_softmax(padded, axis=0, floor_below=64.5), ir.constant(
+            [2, 3], ir.DType.int32
+        )
 
     graph = trace(function, type_of(x := np.ones(3, "float32")))
     return Case(graph, [x], defined_results(graph, [x]))

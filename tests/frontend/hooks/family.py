@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import sys
 
-os.environ["FLAGS_use_bridge"] = "1"
+os.environ["FLAGS_use_bridge"] = "1"  # noqa: SIM112
 
 import paddle
 
