@@ -10,7 +10,7 @@ from paddle_bridge.diagnostics import terminal
 
 _VERDICTS = {
     "agree": "The losses agree {}.",
-    "drift": "The losses agree at first, and then drift, as rounding can make them: {}.",
+    "drift": "The losses {}.",
     "differ": "The losses DIFFER: {}.",
     "not finite": "The losses do NOT agree, as they are not finite: {}.",
     "none": "No losses were compared: {}.",
@@ -49,20 +49,17 @@ def show_script(result: Mapping[str, Any]) -> None:
         ["Steps", *both("steps", "{:,}"), ""],
         ["Threads", *both("threads", "{}"), ""],
     ]
-    if stock["losses"] or bridge["losses"]:
-        last = (f"{float(s['losses'][-1]):.6g}" if s["losses"] else "-" for s in (stock, bridge))
-        rows.append(["Last loss", *last, ""])
+    if common := min(len(stock["losses"]), len(bridge["losses"])):
+        for title, i in (("First loss", 0), ("Last loss", common - 1)):
+            rows.append([title, *(f"{float(s['losses'][i]):.6g}" for s in (stock, bridge)), ""])
     if stock["steps"] or bridge["steps"] or not (stock["failure"] and bridge["failure"]):
         columns = ["", "Stock Paddle", "With the bridge", "Speed-up"]
         terminal.console().print(terminal.table(columns, rows))
-        print(_VERDICTS[result["agreement"]["verdict"]].format(result["agreement"]["explanation"]))
+        _say(_VERDICTS[result["agreement"]["verdict"]].format(result["agreement"]["explanation"]))
     if bridge["engine_runs"]:
-        print(
-            f"The engine ran {bridge['engine_runs']:,} time(s), for {result['ops_offloaded']:,} of "
-            f"{result['ops_total']:,} ops."
-        )
+        _say("The engine ran {ops_offloaded:,} of {ops_total:,} ops.".format(**result))
     for note in result["notes"]:
-        print(note)
+        _say(note)
     if stock["failure"] and stock["failure"] == bridge["failure"]:
         return _show_failure("Without the bridge and with it, the script", stock["failure"])
     for side in ("stock", "bridge"):
@@ -72,11 +69,16 @@ def show_script(result: Mapping[str, Any]) -> None:
 
 
 def show_model(result: Mapping[str, Any]) -> None:
+    shown = set[str]()
     for failure in result["failures"]:
         config = "with its default settings" if failure["baseline"] == "default" else _NO_ONEDNN
         subjects = {"stock": f"Stock Paddle, {config},", "bridge": "With the bridge, the model"}
-        _show_failure(subjects.get(failure["side"], "Reading the model"), failure)
+        again = {"output": "The same error."} if failure["output"] in shown - {""} else {}
+        _show_failure(subjects.get(failure["side"], "Reading the model"), failure | again)
+        shown.add(failure["output"])
     if result["bridge_ms"] is None:
+        if result["baseline"] == "none":
+            _say("\nNeither side can run the model, so check the shapes of its inputs (--shape).")
         return
     stock = f"Stock Paddle, {_NO_ONEDNN}" if result["baseline"] == _NO_ONEDNN else "Stock Paddle"
     facts = {
@@ -88,22 +90,32 @@ def show_model(result: Mapping[str, Any]) -> None:
     }
     terminal.show_facts(facts)
     if reason := result["handed_back"]:
-        print(f"Both sides are Paddle's own Predictor, because {reason}.")
+        _say(f"Both sides are Paddle's own Predictor, because {reason}.")
         if result["failures"]:
-            print("So with the bridge, too, it needs config.disable_onednn().")
+            _say("So with the bridge, too, it needs config.disable_onednn().")
 
 
 def _outputs(result: Mapping[str, Any]) -> str:
     if result["mismatch"]:
         return f"DIFFER: {result['mismatch']}"
     if result["stock_ms"] is None:
-        return "not compared"
-    return "hold NaN on both sides, for the made-up inputs" if result["has_nan"] else "agree"
+        return "not compared, as stock Paddle has none"
+    if result["handed_back"]:
+        return "not compared, as the engine computed none"
+    if not result["values_compared"]:
+        return "not compared, as the made-up inputs leave them empty or NaN"
+    return "agree, with NaN in the same places" if result["has_nan"] else "agree"
 
 
 def _show_failure(subject: str, failure: Mapping[str, str]) -> None:
     print(f"\n{subject} {failure['cause']}{':' if failure['output'] else '.'}")
-    print(textwrap.indent(failure["output"], "    "))
+    if failure["output"]:
+        print(textwrap.indent(failure["output"], "    "))
+
+
+def _say(text: str) -> None:
+    """Prints a paragraph, which is wrapped on a terminal and is one line in a pipe."""
+    terminal.console().print(text, soft_wrap=not sys.stdout.isatty())
 
 
 def _figure(value: float | None, style: str) -> str:

@@ -61,12 +61,12 @@ def judge(stock: Losses, bridge: Losses, *, is_narrow: bool = False) -> Agreemen
 
     _, stocks, bridges = zip(*pairs, strict=True)
     ends = [statistics.fmean(each[-math.ceil(len(pairs) / 4) :]) for each in (stocks, bridges)]
-    story = f"they part by degrees, and pass {slack * TOLERANCE:.0e} in step {step}"
-    story += (
-        f". Their last quarter averages {ends[0]:.4g} without the bridge and {ends[1]:.4g} with"
-    )
-    ends_alike = abs(ends[0] - ends[1]) <= MAX_FINAL_GAP * (max(stocks) - min(stocks))
-    return Agreement("drift" if ends_alike else "differ", f"{story} it", largest, step)
+    start = f"agree to {slack * TOLERANCE:.0e} of their size before step {step}"
+    end = f"Their last quarter averages {ends[0]:.4g} without the bridge and {ends[1]:.4g} with it"
+    if abs(ends[0] - ends[1]) > MAX_FINAL_GAP * (max(stocks) - min(stocks)):
+        return Agreement("differ", f"they {start}, but end far apart. {end}", largest, step)
+    drift = "and then drift by degrees, as they do when training amplifies rounding"
+    return Agreement("drift", f"{start}, {drift}. {end}", largest, step)
 
 
 def _differences(pairs: Sequence[_Pair]) -> Iterator[float]:

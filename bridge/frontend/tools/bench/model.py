@@ -17,7 +17,7 @@ BASELINES = ("default", "without oneDNN", "none")
 _NO_RESULT = dict.fromkeys(
     [
         *("stock_ms", "bridge_ms", "speedup", "threads", "mismatch", "has_nan"),
-        *("ops_offloaded", "ops_total", "handed_back"),
+        *("values_compared", "ops_offloaded", "ops_total", "handed_back"),
     ]
 )
 

@@ -66,6 +66,7 @@ def main(
         "threads": threads,
         "mismatch": mismatch(outputs["bridge"], outputs["stock"]) if has_stock else None,
         "has_nan": any(np.any(output != output) for output in outputs["bridge"]),
+        "values_compared": sum(int(np.sum(x == x)) for x in outputs.get("stock", ())),
         **_coverage(report),
     }
     return note(result=result)

@@ -48,6 +48,12 @@ class Run:
     def steps(self) -> int:
         return len(self.step_ends)
 
+    @property
+    def trained_in_the_engine(self) -> bool:
+        """Says whether the engine ran during the steps, and not only in a later evaluation."""
+        is_sampled = self.engine and not self.defers_work
+        return bool((self.engine[max(self.engine)] if is_sampled else self.total).get("engine_runs"))
+
 
 def run_script(arguments: Sequence[str], limits: Limits, *, is_stock: bool, echo: bool) -> Run:
     """Runs `python` with these arguments. `echo` copies its output to stderr."""
@@ -63,7 +69,7 @@ def run_script(arguments: Sequence[str], limits: Limits, *, is_stock: bool, echo
             while not child.has_ended() and time.monotonic() - since < patience:
                 if (folder / STOPPED).exists():
                     patience = _EXIT_SECONDS
-                elif (record := _latest_step(log)) not in (b"", latest):
+                if (record := _latest_step(log)) not in (b"", latest):
                     latest, since = record, time.monotonic()
                     show_progress(json.loads(record)["step"])
                 if echo:

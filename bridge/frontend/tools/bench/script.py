@@ -56,8 +56,8 @@ def _agreement(stock: Run, bridge: Run) -> Agreement:
     """Judges the losses, if one run had them from Paddle and the other from the engine."""
     if stock.total.get("engine_runs"):
         return Agreement("none", "the first run is NOT stock Paddle, as the engine ran in it too")
-    if stock.losses and bridge.losses and not bridge.total.get("engine_runs"):
-        return Agreement("none", "the engine never ran, so both runs are Paddle's")
+    if stock.losses and bridge.losses and not bridge.trained_in_the_engine:
+        return Agreement("none", "the engine did not run the steps, so both runs are Paddle's")
     is_narrow = stock.has_halves or flags.current().precision != "fp32"
     return judge(stock.losses, bridge.losses, is_narrow=is_narrow)
 
@@ -131,9 +131,13 @@ def _remarks(stock: Run, bridge: Run, agreement: Agreement) -> Iterator[str]:
                 "They differ from the start, so check that the script is repeatable: it may seed "
                 "from the clock, or resume from what the first run saved."
             )
-        yield "FLAGS_bridge_check=1 compares each step from the same weights, which rules out drift."
-    if not (bridge.total.get("engine_runs") or bridge.failure):
+        yield "To tell rounding from a fault, FLAGS_bridge_check=1 compares each step on its own."
+    if not (stock.steps or bridge.steps or stock.failure or bridge.failure):
+        yield "A step is an optimizer's update, or a backward pass if there is no optimizer."
+    elif not (bridge.trained_in_the_engine or bridge.failure):
         yield "To see why the engine did not run, add FLAGS_bridge_report=1 and --show-output."
+    elif stock.steps and stock.omp_threads == 1 < bridge.total.get("threads", 0):
+        yield "Stock Paddle defaults to one thread. OMP_NUM_THREADS gives both runs the same."
     if stock.was_stopped:
         yield f"The script was stopped after {stock.steps} steps. --steps or --seconds sets that."
     if stock.was_overruled or bridge.was_overruled:

@@ -1,9 +1,11 @@
 """The probe watches a script for `paddle-bridge bench`, from inside each of its processes.
 
 Python imports it at start-up, so the script runs just as `python script.py` would. It never imports
-the bridge, whose hooks would then be in the run that stands for stock Paddle.
+the bridge, whose hooks would then be in the run that stands for stock Paddle. So it cannot take
+Paddle's private names from `internals.py` either.
 """
 
+import functools
 import importlib.machinery
 import importlib.util
 import json
@@ -11,13 +13,15 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from . import seeds, training
-from .imports import when_imported
+from .imports import go_first, when_imported
 from .log import Log
 
 VARIABLE = "PADDLE_BRIDGE_BENCH"  # holds the keyword arguments of `_start`, as JSON
 SWITCH = "FLAGS_use_bridge"
+_BRIDGES_FLAGS = (SWITCH, "FLAGS_use_ngraph", "FLAGS_bridge_")
 
 
 def _start(folder: str, steps: int | None, seconds: float | None, is_stock: bool) -> None:
@@ -29,7 +33,9 @@ def _start(folder: str, steps: int | None, seconds: float | None, is_stock: bool
         before=lambda: _set_switch("0" if is_stock else "1", log),
         after=lambda paddle: training.watch(paddle, log) if rank == 0 else None,
     )
+    when_imported("paddle_bridge", lambda _: go_first())  # it adds a finder for Paddle too
     if is_stock:
+        when_imported("paddle", lambda paddle: _accept_flags(paddle, log))
         when_imported("paddle_bridge.flags", lambda flags: _hold_off(flags, log))
 
 
@@ -38,6 +44,19 @@ def _set_switch(value: str, log: Log) -> None:
     if os.environ.get(SWITCH) != value:
         log.write(overruled=True)
         os.environ[SWITCH] = value
+
+
+def _accept_flags(paddle: Any, log: Log) -> None:
+    """Makes `paddle.set_flags` ignore the bridge's flags, which stock Paddle would refuse."""
+    stock = paddle.set_flags
+
+    @functools.wraps(stock)
+    def set_flags(flags: dict[str, Any]) -> None:
+        if SWITCH in flags:
+            log.write(overruled=True)
+        stock({name: flags[name] for name in flags if not name.startswith(_BRIDGES_FLAGS)})
+
+    paddle.set_flags = set_flags
 
 
 def _hold_off(flags: ModuleType, log: Log) -> None:

@@ -17,6 +17,11 @@ def when_imported(
         sys.meta_path.insert(0, _Finder(name, before, after))
 
 
+def go_first() -> None:
+    """Puts the waiting finders ahead of any that were added since, which would bypass them."""
+    sys.meta_path.sort(key=lambda finder: not isinstance(finder, _Finder))
+
+
 class _Finder:
     """Lets the other finders find one module, and wraps the running of its code."""
 

@@ -46,11 +46,11 @@ class Log:
         """Ends a step. `is_computed` says that none of its work can still be pending."""
         if self._is_stopped:  # the script has caught the exit
             raise SystemExit
+        losses = self._read(keep=0 if is_computed else _MAX_UNREAD)
         with self._pausing() as now:
             self.steps += 1
             self._first_step_at = self._first_step_at or now
-            count = len(self._unread) if is_computed else len(self._unread) - _MAX_UNREAD
-            record = {"ended": now, "is_computed": is_computed, "losses": self._read(count)}
+            record = {"ended": now, "is_computed": is_computed, "losses": losses}
             if self.steps <= MIN_STEPS or self.steps.bit_count() == 1:
                 record["engine"] = _engine_counts()
             self.write(**record)
@@ -62,14 +62,15 @@ class Log:
             raise SystemExit
 
     def finish(self) -> None:
-        """Writes the last record. Reading its losses is timed, as it may run the last steps."""
+        """Writes the last record, unless the script was stopped and so has one."""
         if not self._is_stopped:
-            losses = self._read(len(self._unread))
+            losses = self._read(keep=0)
             with self._pausing() as now:
                 self.write(finished=now, paused=self._paused, losses=losses, total=_engine_counts())
 
-    def _read(self, count: int) -> list[tuple[int, float]]:
-        due, losses = self._unread[: max(count, 0)], []
+    def _read(self, keep: int) -> list[tuple[int, float]]:
+        """Reads all but the latest losses. The clock runs, as a read may wait for a step's work."""
+        due, losses = self._unread[: max(len(self._unread) - keep, 0)], []
         del self._unread[: len(due)]
         for step, read in due:
             # A step that failed has no loss, and a script may free the memory of one.

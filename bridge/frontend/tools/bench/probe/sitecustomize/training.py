@@ -35,6 +35,7 @@ class _Watcher:
     def __init__(self, paddle: Any, log: Log) -> None:
         self._paddle, self._log = paddle, log
         self._optimizers: set[type] = set()
+        self._unscaled: Any = None  # a static loss whose scaled form is about to be minimised
         self._programs, self._running = Programs(paddle, log), _Running()
 
     def install(self) -> None:
@@ -45,6 +46,12 @@ class _Watcher:
         self._follow(paddle.autograd, "grad", self._after_grad)
         self._follow(static, "append_backward", self._after_append_backward)
         self._follow(paddle.optimizer.Optimizer, "backward", self._after_optimizers_backward)
+        self._follow(
+            static.amp.decorator.OptimizerWithMixedPrecision,
+            "backward",
+            self._after_optimizers_backward,
+        )
+        self._follow(paddle.amp.AmpScaler, "scale", self._after_scale)
         # Several of Paddle's optimizers do not call the base class's `__init__`.
         paddle.optimizer.Optimizer.__new__ = staticmethod(self._new_optimizer)
         static.Executor.run = self._programs.watching(static.Executor.run)
@@ -109,9 +116,15 @@ class _Watcher:
         if not create_graph and all(math.prod(each.shape) == 1 for each in _listed(outputs)):
             self._after_backward(outputs)
 
+    def _after_scale(self, _scaler: Any, var: Any) -> None:
+        """Notes the loss itself, as its scale may change. On a CPU, dygraph scales nothing."""
+        if not self._paddle.in_dynamic_mode():
+            self._unscaled = var
+
     def _after_append_backward(self, loss: Any, *_: Any, **__: Any) -> None:
         if not self._paddle.in_dynamic_mode():
-            self._programs.add_loss(loss)
+            self._programs.add_loss(loss if self._unscaled is None else self._unscaled)
+            self._unscaled = None
 
     def _after_optimizers_backward(self, _optimizer: Any, loss: Any, *_: Any, **__: Any) -> None:
         self._after_append_backward(loss)
