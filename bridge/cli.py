@@ -135,8 +135,8 @@ def bench(
     """Time a training SCRIPT, or a saved inference MODEL, without and with the bridge.
 
     A script runs twice, with its side effects. Options go before it, as all that follows is its
-    own. Its exit status is 0 if the losses agree, 1 if they do not, 3 if a run fails, and 4 if
-    there is nothing to compare.
+    own. The exit status is 0 if its losses agree, 1 if they differ, 3 if a run fails, and 4 if
+    the comparison is inconclusive.
     """
     from .frontend.tools.bench import display, model, runs, script
 

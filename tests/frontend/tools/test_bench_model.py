@@ -15,7 +15,9 @@ def test_both_sides_run(command, saved_model, capsys):
     assert (done.returncode, result["mismatch"], result["baseline"]) == (0, None, "default")
     assert result["ops_offloaded"] == result["ops_total"] > 0 and not result["handed_back"]
     display.show_model(result)
-    assert "Speed-up" in capsys.readouterr().out
+    assert "Speed-up" in (printed := capsys.readouterr().out) and "agree" in printed
+    display.show_model(result | {"values_compared": 0})
+    assert "agree" not in capsys.readouterr().out
 
 
 def test_a_crash_of_stock_paddle_and_a_hand_back_are_explained(command, tmp_path):
@@ -28,6 +30,7 @@ def test_a_crash_of_stock_paddle_and_a_hand_back_are_explained(command, tmp_path
         "ConvertPirAttribute2RuntimeAttribute",
         "Stock Paddle, without oneDNN",
         "handed back for its conv2d",
+        "not compared",
     ):
         assert text in done.stdout
 

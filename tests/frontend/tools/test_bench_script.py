@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import os
@@ -10,22 +11,39 @@ from click.testing import CliRunner
 from paddle_bridge import cli
 from paddle_bridge.frontend.tools.bench import display
 from paddle_bridge.frontend.tools.bench.losses import judge
-from paddle_bridge.frontend.tools.bench.runs import Run
+from paddle_bridge.frontend.tools.bench.runs import Limits, Run, run_script
 from paddle_bridge.frontend.tools.bench.script import Status, comparison
 
 
 def test_every_way_of_training_is_seen(command, tmp_path):
     script = Path(__file__).with_name("train_in_every_way.py")
-    done = command("bench", "--json", "--steps", 18, script, FLAGS_use_ngraph="1")
+    done = command("bench", "--json", "--steps", 20, script, FLAGS_use_ngraph="1")
     result = json.loads(done.stdout)
     for number, side in enumerate(("stock", "bridge")):
         run = result[side]
-        assert (run["failure"], run["steps"], run["stopped"]) == (None, 18, True)
+        assert (run["failure"], run["steps"], run["stopped"]) == (None, 20, True)
         known = json.loads((tmp_path / f"known{number}.json").read_text())
         assert run["losses"][:-6] == pytest.approx(known, rel=1e-5)
     assert (done.returncode, result["agreement"]["verdict"]) == (0, "agree")
     assert result["stock"]["engine_runs"] == 0 < result["bridge"]["engine_runs"]
     assert result["speedup"] and "overruled" in " ".join(result["notes"])
+
+
+def test_the_baseline_is_stock_though_the_script_enables_the_bridge_first(tmp_path):
+    (script := tmp_path / "train.py").write_text("""
+import paddle_bridge
+paddle_bridge.enable()
+import paddle
+layer = paddle.nn.Linear(256, 256)
+optimizer = paddle.optimizer.SGD(parameters=layer.parameters())
+while True:
+    layer(paddle.ones([256, 256])).mean().backward()
+    optimizer.step()
+""")
+    limits = Limits(steps=None, seconds=0, timeout=300)
+    run = run_script([str(script)], limits, is_stock=True, echo=False)
+    assert (run.steps, len(run.losses), run.total["ops_total"]) == (8, 8, 0)
+    assert run.was_stopped and run.was_overruled
 
 
 @pytest.fixture
@@ -58,8 +76,8 @@ sys.exit(0)
     done = bench(text, "--json", "--steps", "x", "--help")
     assert Path("seen").read_text() == 2 * "__main__ True --json --steps x --help\n"
     assert [len(set(Path(name).read_text().split())) for name in ("forked", "names")] == [1, 2]
-    assert done.exit_code == Status.NOT_COMPARED
-    assert "computed no loss" in done.stdout and "engine did not run" in done.stdout
+    assert done.exit_code == Status.INCONCLUSIVE
+    assert "computed no loss" in done.stdout and "agree" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -121,6 +139,7 @@ def by_step(losses):
         (CURVE - CURVE[30], CURVE - CURVE[30] + 1e-7, "agree"),
         (0.5**STEPS, 0.5**STEPS + 1e-9, "agree"),
         (CURVE, CURVE * (1 + SIGNS * GROWING), "drift"),
+        (CURVE, CURVE * (1 + 3e-4 * STEPS), "unclear"),
         (CURVE, CURVE + 10 * GROWING, "differ"),
         (CURVE, CURVE * 1.002, "differ"),
         (CURVE, CURVE * (1 + 0.01 * (STEPS == 40)), "differ"),
@@ -143,6 +162,10 @@ def run_of(durations, runs_per_step=0.0, losses=None, **details):
     return Run(ends, losses, engine, engine[steps], ends[-1], ends[-1], **details)
 
 
+def only_evaluating():
+    return dataclasses.replace(run_of([1] * 9), total={"engine_runs": 5})
+
+
 def test_the_steady_step_leaves_out_compiling_and_a_checkpoint():
     stock, bridge = [5] + [1, 7] * 20, [5] + [1, 1] * 20
     bridge[2] = bridge[30] = 100
@@ -159,8 +182,9 @@ def test_steps_that_only_record_are_not_taken_for_fast():
     ("stock", "bridge", "status", "text"),
     [
         (run_of([1] * 9), run_of([1] * 7, 1), Status.DIFFER, "9 steps without the bridge and 7"),
-        (run_of([1] * 9, 1), run_of([1] * 9, 1), Status.NOT_COMPARED, "NOT stock Paddle"),
-        (run_of([1] * 9), run_of([1] * 9), Status.NOT_COMPARED, "the engine never ran"),
+        (run_of([1] * 9, 1), run_of([1] * 9, 1), Status.INCONCLUSIVE, "NOT stock Paddle"),
+        (run_of([1] * 9), run_of([1] * 9), Status.INCONCLUSIVE, "engine did not run the steps"),
+        (run_of([1] * 9), only_evaluating(), Status.INCONCLUSIVE, "engine did not run the steps"),
         (run_of([1] * 2), run_of([1] * 2, 1, [2, 2]), Status.DIFFER, "script is repeatable"),
         (run_of([1] * 2), run_of([1] * 2, 1, [1, math.nan]), Status.DIFFER, "and nan with it"),
     ],
@@ -169,7 +193,13 @@ def test_what_spoils_a_comparison_is_said(stock, bridge, status, text, capsys):
     result = json.loads(json.dumps(comparison(stock, bridge), allow_nan=False))
     display.show_script(result)
     assert result["status"] == status and text in (printed := capsys.readouterr().out)
-    assert status != Status.NOT_COMPARED or "agree" not in printed
+    assert status != Status.INCONCLUSIVE or "agree" not in printed
+
+
+def test_an_early_drift_is_no_success():
+    stock, bridge = (run_of([1] * 60, 1, list(CURVE * (1 + 3e-4 * STEPS * n))) for n in (0, 1))
+    result = comparison(dataclasses.replace(stock, total={}), bridge)
+    assert result["status"] == Status.INCONCLUSIVE and "FLAGS_bridge_check" in result["notes"][0]
 
 
 def test_half_types_have_a_wider_tolerance():

@@ -16,6 +16,7 @@ from paddle import nn  # noqa: E402
 from paddle.distributed.fleet.utils import recompute  # noqa: E402
 
 assert os.environ["FLAGS_use_bridge"] == side and ("paddle_bridge" in sys.modules) == (side == "1")
+paddle.set_flags({"FLAGS_use_bridge": True, "FLAGS_bridge_cache_mb": 64})
 
 import paddle_bridge  # noqa: E402
 
@@ -99,6 +100,25 @@ def static():
     paddle.disable_static()
 
 
+def scaled():
+    """Takes 2 steps, whose loss is not the one that is differentiated."""
+    paddle.enable_static()
+    with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+        model = nn.Linear(8, 1)
+        optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+        model, optimizer = paddle.amp.decorate(model, optimizer, "O1")
+        scaler = paddle.amp.GradScaler(init_loss_scaling=1024)
+        # Stock Paddle has no float16 kernels for these.
+        with paddle.amp.auto_cast(custom_black_list={"matmul", "matmul_v2", "linear_v2"}):
+            loss = model(paddle.static.data("x", [4, 8])).mean()
+        scaler.minimize(optimizer, scaler.scale(loss))
+        executor = paddle.static.Executor()
+        executor.run(paddle.static.default_startup_program())
+        for _ in range(2):
+            known.extend(executor.run(feed={"x": batch()}, fetch_list=[loss]))
+    paddle.disable_static()
+
+
 class Noise(paddle.io.Dataset):
     def __len__(self):
         return 64
@@ -115,7 +135,7 @@ def for_ever():
 
 if __name__ == "__main__":
     paddle_bridge.enable()
-    for way in (without_an_optimizer, accumulating, translated, static):
+    for way in (without_an_optimizer, accumulating, translated, static, scaled):
         way()
     Path(f"known{side}.json").write_text(json.dumps([float(loss) for loss in known]))
     for_ever()

@@ -11,6 +11,7 @@ from paddle_bridge.diagnostics import terminal
 _VERDICTS = {
     "agree": "The losses agree {}.",
     "drift": "The losses {}.",
+    "unclear": "It is UNCLEAR whether the losses agree: {}.",
     "differ": "The losses DIFFER: {}.",
     "not finite": "The losses do NOT agree, as they are not finite: {}.",
     "none": "No losses were compared: {}.",

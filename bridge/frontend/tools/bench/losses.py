@@ -2,6 +2,7 @@
 
 Training amplifies rounding, so two correct runs part in the end. What tells that from a wrong
 result is how they part: from rounding's own size, by degrees, and to curves that end alike.
+A slightly wrong gradient parts them by degrees too, but from its first update on.
 """
 
 import itertools
@@ -15,13 +16,14 @@ TOLERANCE = 1000 * ROUNDING
 NARROW = 30  # multiplies both, for half types and for FLAGS_bridge_precision's narrower products
 MAX_GROWTH = 500  # of the difference from one step to the next, until it passes the tolerance
 MAX_FINAL_GAP = 0.1  # between the means of the last quarters, as a share of the loss's range
+EARLY_STEPS, EARLY_TOLERANCE = 8, 100 * ROUNDING  # a drift that starts sooner may be a fault
 _RECENT = 10
 
 Losses = Mapping[int, Sequence[float]]  # by step
 
 
 class Agreement(NamedTuple):
-    verdict: Literal["agree", "drift", "differ", "not finite", "none"]
+    verdict: Literal["agree", "drift", "unclear", "differ", "not finite", "none"]
     explanation: str
     largest_difference: float | None = None
     parting_step: int | None = None  # the first that is beyond the tolerance
@@ -55,18 +57,22 @@ def judge(stock: Losses, bridge: Losses, *, is_narrow: bool = False) -> Agreemen
     before = itertools.accumulate(differences, max, initial=slack * ROUNDING)
     growths = (now / earlier for now, earlier in zip(differences, before, strict=False))
     if step == steps[0] or max(itertools.islice(growths, parting + 1)) > MAX_GROWTH:
-        earlier = f", after {max(differences[:parting]):.0e} at most" if parting else ""
-        jump = f"a difference of {differences[parting]:.0e}{earlier}"
-        return Agreement("differ", f"{_described(pairs[parting])}: {jump}", largest, step)
+        jump = f"a jump to {differences[parting]:.2%}"
+        return Agreement("differ", f"{_described(pairs[parting])}, {jump}", largest, step)
 
     _, stocks, bridges = zip(*pairs, strict=True)
     ends = [statistics.fmean(each[-math.ceil(len(pairs) / 4) :]) for each in (stocks, bridges)]
-    start = f"agree to {slack * TOLERANCE:.0e} of their size before step {step}"
+    start = f"agree to {slack * TOLERANCE:.1%} until step {step} of {steps[-1]}"
     end = f"Their last quarter averages {ends[0]:.4g} without the bridge and {ends[1]:.4g} with it"
     if abs(ends[0] - ends[1]) > MAX_FINAL_GAP * (max(stocks) - min(stocks)):
         return Agreement("differ", f"they {start}, but end far apart. {end}", largest, step)
-    drift = "and then drift by degrees, as they do when training amplifies rounding"
-    return Agreement("drift", f"{start}, {drift}. {end}", largest, step)
+    drift = f"{start}, and then drift by up to {largest:.2%}"
+    early = (d for d, pair in zip(differences, pairs, strict=True) if pair.step <= EARLY_STEPS)
+    if max(early, default=0) > slack * EARLY_TOLERANCE:
+        doubt = "That starts too soon to be sure that it is rounding"
+        return Agreement("unclear", f"they {drift}. {doubt}. {end}", largest, step)
+    cause = "as they do when training amplifies rounding"
+    return Agreement("drift", f"{drift}, {cause}. {end}", largest, step)
 
 
 def _differences(pairs: Sequence[_Pair]) -> Iterator[float]:

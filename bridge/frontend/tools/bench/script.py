@@ -14,6 +14,7 @@ from .runs import Limits, Run, run_script
 
 WARM_UP = 4  # steps, within which dygraph has normally compiled
 BLOCKS = 5
+SLIGHT_DRIFT = 0.01  # is not worth a user's checking
 
 
 class Status(enum.IntEnum):
@@ -22,7 +23,7 @@ class Status(enum.IntEnum):
     AGREE = 0
     DIFFER = 1
     FAILED = 3
-    NOT_COMPARED = 4
+    INCONCLUSIVE = 4
 
 
 def compare(arguments: Sequence[str], limits: Limits, *, echo: bool) -> dict[str, Any]:
@@ -111,15 +112,15 @@ def _problems(stock: Run, bridge: Run, agreement: Agreement) -> Iterator[tuple[S
         counts = f"{len(_all_losses(stock))} losses without the bridge"
         yield Status.DIFFER, f"The script computed {counts} and {len(_all_losses(bridge))} with it."
 
-    if agreement.verdict == "none":
-        yield Status.NOT_COMPARED, ""
+    if agreement.verdict in ("none", "unclear"):
+        yield Status.INCONCLUSIVE, ""
     elif agreement.verdict in ("differ", "not finite"):
         yield Status.DIFFER, ""
 
 
 def _status(problems: Sequence[tuple[Status, str]]) -> Status:
     found = {status for status, _ in problems}
-    gravest_first = (Status.FAILED, Status.DIFFER, Status.NOT_COMPARED)
+    gravest_first = (Status.FAILED, Status.DIFFER, Status.INCONCLUSIVE)
     return next((status for status in gravest_first if status in found), Status.AGREE)
 
 
@@ -131,13 +132,14 @@ def _remarks(stock: Run, bridge: Run, agreement: Agreement) -> Iterator[str]:
                 "They differ from the start, so check that the script is repeatable: it may seed "
                 "from the clock, or resume from what the first run saved."
             )
-        yield "To tell rounding from a fault, FLAGS_bridge_check=1 compares each step on its own."
+        if agreement.verdict != "drift" or (agreement.largest_difference or 0) > SLIGHT_DRIFT:
+            yield "To tell rounding from a fault, FLAGS_bridge_check=1 compares each step on its own."
     if not (stock.steps or bridge.steps or stock.failure or bridge.failure):
         yield "A step is an optimizer's update, or a backward pass if there is no optimizer."
     elif not (bridge.trained_in_the_engine or bridge.failure):
         yield "To see why the engine did not run, add FLAGS_bridge_report=1 and --show-output."
-    elif stock.steps and stock.omp_threads == 1 < bridge.total.get("threads", 0):
-        yield "Stock Paddle defaults to one thread. OMP_NUM_THREADS gives both runs the same."
+    elif stock.steps and stock.omp_threads == 1 < (threads := bridge.total.get("threads", 0)):
+        yield f"Stock Paddle defaults to one thread. OMP_NUM_THREADS={threads} gives it as many."
     if stock.was_stopped:
         yield f"The script was stopped after {stock.steps} steps. --steps or --seconds sets that."
     if stock.was_overruled or bridge.was_overruled:
