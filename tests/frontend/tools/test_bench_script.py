@@ -173,6 +173,13 @@ def test_the_steady_step_leaves_out_compiling_and_a_checkpoint():
     assert (result["speedup"], result["status"]) == (4, 0) and result["whole_speedup"] < 1
 
 
+def test_compiling_in_the_timed_steps_is_mentioned():
+    bridge = run_of([1] * 40, 1)
+    assert not comparison(run_of([1] * 40), bridge)["notes"]
+    bridge.engine[40]["compile_seconds"] = 5
+    assert "compiled after step 20" in comparison(run_of([1] * 40), bridge)["notes"][0]
+
+
 def test_steps_that_only_record_are_not_taken_for_fast():
     result = comparison(run_of([1] * 40), run_of(([0] * 9 + [10]) * 4, 0.1, defers_work=True))
     assert result["speedup"] == 1

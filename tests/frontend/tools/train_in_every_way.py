@@ -7,16 +7,17 @@ import sys
 import weakref
 from pathlib import Path
 
-side = os.environ["FLAGS_use_bridge"]
-os.environ["FLAGS_use_bridge"] = "1" if side == "0" else "0"
+SWITCH = "FLAGS_use_bridge"
+side = os.environ[SWITCH]
+os.environ[SWITCH] = "1" if side == "0" else "0"
 
 import numpy as np  # noqa: E402
 import paddle  # noqa: E402
 from paddle import nn  # noqa: E402
 from paddle.distributed.fleet.utils import recompute  # noqa: E402
 
-assert os.environ["FLAGS_use_bridge"] == side and ("paddle_bridge" in sys.modules) == (side == "1")
-paddle.set_flags({"FLAGS_use_bridge": True, "FLAGS_bridge_cache_mb": 64})
+assert os.environ[SWITCH] == side and ("paddle_bridge" in sys.modules) == (side == "1")
+paddle.set_flags({SWITCH: True, "FLAGS_bridge_cache_mb": 64})
 
 import paddle_bridge  # noqa: E402
 

@@ -52,7 +52,9 @@ class Run:
     def trained_in_the_engine(self) -> bool:
         """Says whether the engine ran during the steps, and not only in a later evaluation."""
         is_sampled = self.engine and not self.defers_work
-        return bool((self.engine[max(self.engine)] if is_sampled else self.total).get("engine_runs"))
+        return bool(
+            (self.engine[max(self.engine)] if is_sampled else self.total).get("engine_runs")
+        )
 
 
 def run_script(arguments: Sequence[str], limits: Limits, *, is_stock: bool, echo: bool) -> Run:
@@ -83,6 +85,7 @@ def run_script(arguments: Sequence[str], limits: Limits, *, is_stock: bool, echo
         result.was_stopped, result.warnings = (folder / STOPPED).exists(), child.warnings()
     if result.was_stopped:  # how it takes the interruption is of no interest
         result.seconds = result.finished or seconds
+        result.engine[result.steps] = result.total
     else:
         result.failure = failure
     return result

@@ -81,7 +81,8 @@ def _steady_ms(stock: Run, bridge: Run) -> Sequence[float | None]:
     first = max(WARM_UP, last // 2)
     edges = sorted({first + (last - first) * i // BLOCKS for i in range(BLOCKS + 1)})
     # If a trace holds several steps, only the end of the script shows that all of them have run.
-    is_lumpy = bridge.defers_work and (_lately(bridge, "engine_runs") or 0) < 1
+    steps, engine_runs = _lately(bridge, "engine_runs")
+    is_lumpy = bridge.defers_work and engine_runs < max(len(steps), 1)
 
     def seconds(run: Run) -> float:
         ends = [0.0, *run.step_ends]
@@ -93,12 +94,13 @@ def _steady_ms(stock: Run, bridge: Run) -> Sequence[float | None]:
     return [1e3 * seconds(run) if run.steps > WARM_UP else None for run in (stock, bridge)]
 
 
-def _lately(run: Run, count: str) -> float | None:
-    """Returns how much one of the engine's counts grew in a step, between its last two samples."""
+def _lately(run: Run, count: str) -> tuple[range, float]:
+    """Returns the later half of the sampled steps, and how much a count of the engine's grew."""
     if run.steps <= WARM_UP:
-        return None
-    a, b = sorted(run.engine)[-2:]
-    return float(run.engine[b].get(count, 0) - run.engine[a].get(count, 0)) / (b - a)
+        return range(0), 0
+    last = max(run.engine)
+    first = max(step for step in run.engine if step <= max(WARM_UP, last // 2))
+    return range(first, last), run.engine[last].get(count, 0) - run.engine[first].get(count, 0)
 
 
 def _problems(stock: Run, bridge: Run, agreement: Agreement) -> Iterator[tuple[Status, str]]:
@@ -133,7 +135,7 @@ def _remarks(stock: Run, bridge: Run, agreement: Agreement) -> Iterator[str]:
                 "from the clock, or resume from what the first run saved."
             )
         if agreement.verdict != "drift" or (agreement.largest_difference or 0) > SLIGHT_DRIFT:
-            yield "To tell rounding from a fault, FLAGS_bridge_check=1 compares each step on its own."
+            yield "To tell rounding from a fault, FLAGS_bridge_check=1 compares each step alone."
     if not (stock.steps or bridge.steps or stock.failure or bridge.failure):
         yield "A step is an optimizer's update, or a backward pass if there is no optimizer."
     elif not (bridge.trained_in_the_engine or bridge.failure):
@@ -148,10 +150,9 @@ def _remarks(stock: Run, bridge: Run, agreement: Agreement) -> Iterator[str]:
         yield f"A steady step can be timed only after the first {WARM_UP}, which include compiling."
     elif 0 < bridge.steps < 2 * BLOCKS:
         yield f"Only {bridge.steps - WARM_UP} step(s) were timed, so the steady step is rough."
-    if compiling := _lately(bridge, "compile_seconds"):
-        a, b = sorted(bridge.engine)[-2:]
-        if compiling * (b - a) > 0.1 * (bridge.step_ends[b - 1] - bridge.step_ends[a - 1]):
-            yield f"The bridge still compiled after step {a}, so a longer run may gain more."
+    steps, compiling = _lately(bridge, "compile_seconds")
+    if compiling > 0.1 * sum(bridge.step_ends[i] - bridge.step_ends[i - 1] for i in steps):
+        yield f"The bridge still compiled after step {steps.start}, so a longer run may gain more."
     yield from bridge.warnings
 
 
