@@ -116,8 +116,8 @@ def _read(log: Path, started: float, seconds: float) -> Run:
     """Reads the records of the first process that took a step, or else of the engine's busiest."""
     records = [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]]
     stepping = next((record for record in records if "ended" in record), None)
-    busiest = max(records, key=lambda r: r.get("total", {}).get("engine_runs", -1), default={})
-    pid = (stepping or busiest).get("pid")
+    busiest = max(records, key=lambda r: r.get("total", {}).get("engine_runs", -1), default=None)
+    pid = (stepping or busiest or {}).get("pid")
 
     result = Run(seconds=seconds)
     result.was_overruled = any("overruled" in record for record in records)

@@ -81,5 +81,5 @@ def _flattened(fetches: Any) -> Iterator[Any]:
 
 def _is(fetch: Any, loss: Any) -> bool:
     if isinstance(loss, str):
-        return loss == getattr(fetch, "name", fetch)
+        return bool(loss == getattr(fetch, "name", fetch))
     return not isinstance(fetch, str) and loss.is_same(fetch)
