@@ -9,10 +9,9 @@ from typing import Any
 
 import paddle
 
-from paddle_bridge import flags
-
 FRAMEWORK_FOLDERS = (
-    *(f"{Path(module.__file__ or '').parent}/" for module in (paddle, flags)),
+    f"{Path(paddle.__file__).parent}/",
+    f"{Path(__file__).parents[2]}/",
     contextlib.__file__,  # through which both call their own code
 )
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
