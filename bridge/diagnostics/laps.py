@@ -70,6 +70,7 @@ class WholeRun:
         self._site, self._sum = Site("run"), Lap(0, 0, b"")
         self._site.lap()
         self.started = self._site.reached
+        self.charged_before = ledger.totals()
 
     def so_far(self) -> Site:
         if lap := self._site.lap():

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 native: Any = None  # the extension's module, once a report has been asked for
@@ -49,9 +49,13 @@ def blame(reason: str) -> None:
         native.blame(reason)
 
 
-def totals() -> list[Charge]:
-    """Returns what all threads have charged so far, in the order of the accounts' numbers."""
-    return [
+def totals(since: Sequence[Charge] = ()) -> list[Charge]:
+    """Returns what all threads have charged since earlier totals, by the accounts' numbers."""
+    charges = [
         Charge(Label(Share(share), *words), calls, nanoseconds / 1e9)
         for share, *words, calls, nanoseconds in native.accounts()
     ]
+    for number, (label, calls, seconds) in enumerate(since):
+        now = charges[number]
+        charges[number] = Charge(label, now.calls - calls, now.seconds - seconds)
+    return charges

@@ -47,7 +47,8 @@ def time_report() -> dict[str, Any]:
     assert laps.whole_run
     kept = [(site, site.early[:], [*site.latest]) for site in list(laps.SITES.values())]
     whole, started = laps.whole_run.so_far(), laps.whole_run.started
-    totals = ledger.totals()  # last, so that it has every account that those laps name
+    # This comes last, so that it has every account that those laps name.
+    totals = ledger.totals(since=laps.whole_run.charged_before)
     labels = [charge.label for charge in totals]
 
     def described(site: Site, early: Sequence[Lap], latest: Sequence[Lap]) -> dict[str, Any]:

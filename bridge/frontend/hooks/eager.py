@@ -31,9 +31,13 @@ def _reading(stock: Method) -> Method:
     """
 
     def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if not host.recorder:
-            return stock(tensor, *args, **kwargs)
-        return host.recorder.read(stock, tensor, tensor, *args, **kwargs)
+        if host.recorder:
+            result = host.recorder.read(stock, tensor, tensor, *args, **kwargs)
+        else:
+            result = stock(tensor, *args, **kwargs)
+        if ledger.is_on:
+            end_step("read")
+        return result
 
     return read
 

@@ -16,7 +16,6 @@ from paddle_bridge.errors import warn_once
 from paddle_bridge.frontend.eager import host
 from paddle_bridge.frontend.interop import internals
 from paddle_bridge.frontend.interop.source_lines import FRAMEWORK_FOLDERS
-from paddle_bridge.frontend.interop.step_ends import end_step
 
 from . import predictor
 
@@ -25,7 +24,7 @@ Method = Callable[..., Any]
 _LOADERS = internals.thread_loader, internals.process_loader
 _UNRECORDED = ["FLAGS_use_onednn", "FLAGS_check_nan_inf"]
 
-NEEDS = (*_LOADERS, internals.tensor_reads, internals.sot)
+NEEDS = _LOADERS
 LOSS = "the report has no times"
 
 
@@ -36,22 +35,21 @@ def install() -> None:
 def _follow(settings: flags.Settings) -> None:
     is_wanted = settings.enabled and bool(settings.report)
     if is_wanted and not ledger.native:
-        _start()
+        _hook()
+    if is_wanted and not ledger.is_on:
+        laps.start()  # no lap may span a time in which the ledger was not kept
     if ledger.native:
         ledger.native.keep(is_wanted)
         ledger.is_on = is_wanted
 
 
-def _start() -> None:
+def _hook() -> None:
     native = host.extension().ledger
     if not native.install(FRAMEWORK_FOLDERS):
         warn_once("the report cannot time the ops in this Paddle's interpreters")
     ledger.native, ledger.unrecorded_by = native, _unrecorded_by
-    laps.start()
     for loader in _LOADERS:
         loader.wrap("next", _loading)
-    for name in internals.tensor_reads.names:
-        internals.tensor_reads.wrap(name, _reading)
     executor = paddle.static.Executor
     executor.run = _timed(executor.run, "Executor.run", lambda _: ("", ""))
     inference.Predictor.run = _timed(inference.Predictor.run, "Predictor.run", predictor.origin_of)
@@ -69,16 +67,6 @@ def _loading(stock: Method) -> Method:
             return stock(loader)
 
     return load
-
-
-def _reading(stock: Method) -> Method:
-    def read(*args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        if ledger.is_on:
-            end_step("read")
-        return result
-
-    return read
 
 
 def _timed(stock: Method, kind: str, origin_of: Callable[[Any], tuple[str, str]]) -> Method:
