@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+SEE_THE_PAGE = "The engine takes longest. FLAGS_bridge_report=run.html times its kernels."
 _REPORT_IT = "This is the bridge's fault. FLAGS_bridge_strict=1 gives a traceback to report."
 
 _ADVICE = {
@@ -11,13 +12,14 @@ _ADVICE = {
         r"FLAGS_bridge_deny": "Take it out of FLAGS_bridge_deny.",
         r"FLAGS_bridge_check": "Turn FLAGS_bridge_check off.",
         r"FLAGS_check_nan_inf": "Turn FLAGS_check_nan_inf off.",
-        r"the bridge failed|not be compiled": _REPORT_IT,
+        r"(bridge|translator|device) failed|not be compiled": _REPORT_IT,
         r"config asks for": "Take that out of the config, and the engine can serve the model.",
         r"handed back for its": "Export the model without that op, and the engine can serve it.",
         r"handed back": "Export the model again with this Paddle, or leave it to Paddle.",
         r"call was declined": "Give the program inputs of the types and shapes that it declares.",
         r"no translator": "Write it with ops that docs/ops.md lists, or move it out of the step.",
         r"custom op": "Write it with Paddle's own ops, which the engine can fuse.",
+        r"between fallbacks": "Remove the fallbacks around it, and the engine takes it too.",
         r"tiny|too little work": "Each is too small for the engine. Work on whole batches at once.",
         r"not recurred|first call of": (
             "Code is compiled once it repeats. Run more steps, with the same ops in each."
@@ -49,7 +51,7 @@ _ADVICE = {
 }
 
 _FOR_SHARE = {
-    "engine": "The engine takes longest. FLAGS_bridge_report=run.html times its kernels.",
+    "engine": SEE_THE_PAGE,
     "paddle": "Paddle's kernels take longest, for the reasons below.",
     "python": "Python takes longest. Use larger batches or to_static, or profile the script.",
     "compiling": "Compiling takes longest, for the reasons below.",
@@ -63,8 +65,11 @@ def for_cost(cost: Mapping[str, Any]) -> str:
     return next(advice for pattern, advice in patterns if re.search(pattern, cost["reason"]))
 
 
-def for_step(step: Mapping[str, Any], unrecorded_by: str | None) -> str:
+def for_step(step: Mapping[str, Any], time: Mapping[str, Any]) -> str:
     largest = max(step["shares"], key=step["shares"].get)
-    if unrecorded_by and largest in ("python", "waiting") and step["between_seconds"] is None:
-        return f"{unrecorded_by} leaves dygraph to Paddle, whose kernels then count as Python."
+    between, flag = step["between_seconds"], time["unrecorded_by"]
+    if flag and largest in ("python", "waiting") and between is None:
+        return f"{flag} leaves dygraph to Paddle, whose kernels then count as Python."
+    if between and between > step["seconds"] and len(time["steps"]) == 1:
+        return "More time passes between the calls than in them. Profile the script's own code."
     return _FOR_SHARE[largest]

@@ -99,7 +99,8 @@ def _outermost(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     covering = [step for step in steps if work(step) >= most / 2]
     recurring = [step for step in covering if step["count"] > 3]
     if recurring:
-        return [min(recurring, key=lambda step: step["count"])]
+        # Paddle reads a tensor in each `to_static` call, where the user sees no read.
+        return [min(recurring, key=lambda step: (step["count"], step["kind"] == "read"))]
     return sorted(covering, key=lambda step: -step["count"])[:1]
 
 

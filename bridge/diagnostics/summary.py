@@ -12,7 +12,7 @@ from . import advice, costs, wording
 LINES, COLUMNS = 30, 100
 BAR = 50  # columns for all of a step
 OTHER_STEPS = 2  # at most so many are listed
-NOTABLE = 0.01  # a cost below this share of a step gets advice only if it is the largest
+NOTABLE = 0.01  # a cost below this share of a step is listed only if the user can avoid it
 
 _INDENT = " " * 18
 
@@ -22,23 +22,20 @@ Data: TypeAlias = Mapping[str, Any]
 def summary(report: Data) -> str:
     """Returns at most `LINES` lines of at most `COLUMNS` columns."""
     head, tail = ["Paddle Bridge: this report has no times"], []
-    sections: list[tuple[str, list[list[str]]]] = []
-    listed: set[str] = set()
+    programs, found, title = report["programs"], [], ""
     if time := report.get("time"):
-        head = [*_time_of(time)]
-        found = sorted(
-            ((cost, step) for step in time["steps"] for cost in step["costs"]),
-            key=lambda pair: -pair[0]["seconds"] * pair[1]["count"],
-        )
-        listed = {cost["reason"] for cost, _ in found}
+        head, found = [*_time_of(time)], _worth_listing(time["steps"])
         title = f"What costs most in a {wording.unit(time['steps'][0])}:"
-        sections.append((title, [_cost(*pair, is_largest=pair is found[0]) for pair in found]))
-        for cost in time["recompilations"][:1]:
-            tail += ["The costliest recompilation in the whole run:", *_in_full(cost, "")]
-    sections.append(("Elsewhere in the run:", [*_other_fallbacks(report["programs"], listed)]))
+        tail = _recompilations(time["recompilations"])
+        # Outside its steps, dygraph's fallbacks are those of initialising weights and the like.
+        programs = [program for program in programs if "flushes" not in program]
+    sections = {
+        title: [_in_full(cost, wording.percent(cost["seconds"], s["seconds"])) for cost, s in found],
+        "Also left to Paddle:": [*_other_fallbacks(programs, [cost for cost, _ in found])],
+    }
     tail += ["", *_coverage(report)]
     lines = [*head, ""]
-    for title, blocks in sections:
+    for title, blocks in sections.items():
         lines += _fitting(title, blocks, LINES - len(lines) - len(tail))
     lines += tail[1:] if lines[-1] == tail[0] == "" else tail
     return "\n".join(map(_cut, lines))
@@ -56,9 +53,9 @@ def _time_of(time: Data) -> Iterator[str]:
             bar = bar[: COLUMNS - 37 - len(beside)] + beside
         share = wording.percent(seconds, step["seconds"])
         yield f"  {name:17}{wording.duration(seconds):>10} {share:>5}  {bar}"
-    yield advice.for_step(step, time["unrecorded_by"])
+    yield advice.for_step(step, time)
     if left_out := wording.left_out(step):
-        yield f"Left out: {'; '.join(left_out)}."
+        yield from textwrap.wrap(f"Left out: {'; '.join(left_out)}.", COLUMNS)
     for other in others[:OTHER_STEPS]:
         engine = wording.percent(other["shares"]["engine"], other["seconds"])
         took = f"{other['count']:,} x {wording.duration(other['seconds'])}, {engine} in the engine"
@@ -66,14 +63,27 @@ def _time_of(time: Data) -> Iterator[str]:
     yield f"Whole run: {wording.whole_run(time)}."
 
 
-def _cost(cost: Data, step: Data, is_largest: bool) -> list[str]:
-    share = wording.percent(cost["seconds"], step["seconds"])
-    is_avoidable = cost["kind"] == "flush" or (
-        cost["kind"] == "fallback" and costs.is_about_the_op(cost["reason"])
+def _worth_listing(steps: Sequence[Data]) -> list[tuple[Data, Data]]:
+    """Returns each cost that is notable or avoidable, with its step, the costliest first."""
+
+    def is_avoidable(cost: Data) -> bool:
+        is_fallback = cost["kind"] == "fallback"
+        return cost["kind"] == "flush" or (is_fallback and costs.is_about_the_op(cost["reason"]))
+
+    found = (
+        (cost, step)
+        for step in steps
+        for cost in step["costs"]
+        if cost["seconds"] >= NOTABLE * step["seconds"] or is_avoidable(cost)
     )
-    if cost["seconds"] >= NOTABLE * step["seconds"] or (is_largest and is_avoidable):
-        return _in_full(cost, share)
-    return _in_full(cost, share)[:-1] if is_avoidable else []
+    return sorted(found, key=lambda pair: -pair[0]["seconds"] * pair[1]["count"])
+
+
+def _recompilations(found: Sequence[Data]) -> list[str]:
+    if not found:
+        return []
+    which = f"the costliest of {len(found)} causes" if found[1:] else "the only cause"
+    return [f"Compiled again in the whole run ({which}):", *_in_full(found[0], "")]
 
 
 def _in_full(cost: Data, share: str) -> list[str]:
@@ -98,12 +108,18 @@ def _lead(cost: Data, share: str) -> str:
     return f"{wording.duration(cost['seconds']):>11} {share:>4}  "
 
 
-def _other_fallbacks(programs: Sequence[Data], listed: set[str]) -> Iterator[list[str]]:
+def _other_fallbacks(programs: Sequence[Data], listed: Sequence[Data]) -> Iterator[list[str]]:
+    """Yields a line for each lasting reason, with those of its ops that no listed cost has."""
     for reason, ops in wording.fallbacks_by_reason(programs).items():
-        lasts = costs.is_about_the_op(reason) and "has a new value" not in reason
-        if reason not in listed and (lasts or "handed back" in reason):
+        like = [cost for cost in listed if cost["reason"] == reason]
+        if costs.is_about_the_op(reason):
+            named = {op for cost in like for op in cost["ops"]}
+            ops = Counter({op: n for op, n in ops.items() if op.rstrip("_") not in named})
+        elif like or "handed back" not in reason:
+            continue
+        if ops:
             names = wording.some([op for op, _ in ops.most_common()], 4)
-            yield [f"  left to Paddle: {ops.total():,} x {names}: {reason}"]
+            yield [f"  {ops.total():,} x {names}: {reason}"]
 
 
 def _coverage(report: Data) -> Iterator[str]:
@@ -123,7 +139,7 @@ def _coverage(report: Data) -> Iterator[str]:
 
 def _fitting(title: str, blocks: Sequence[list[str]], room: int) -> list[str]:
     """Returns the title and as many of the blocks as there is room for, and counts the rest."""
-    blocks, lines = list(filter(None, blocks)), [title]
+    lines = [title]
     for number, block in enumerate(blocks, 1):
         if len(lines) + len(block) + (number < len(blocks)) > room:
             lines.append(f"  and {len(blocks) - number + 1} more in FLAGS_bridge_report=run.html")

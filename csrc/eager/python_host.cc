@@ -22,7 +22,7 @@ thread_local py::error_already_set* postponed = nullptr;
 
 bool is_users(std::string_view file) {
   return std::none_of(framework_folders.begin(), framework_folders.end(),
-                      [&](const std::string& folder) { return file.rfind(folder, 0) == 0; });
+                      [&](const std::string& folder) { return file.find(folder) != file.npos; });
 }
 
 void connect(py::object object) { callbacks = object.release(); }

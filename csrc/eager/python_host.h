@@ -11,7 +11,7 @@ namespace bridge::eager::host {
 
 void connect(pybind11::object callbacks);
 
-// A file whose path starts with one of these is not the user's.
+// A file whose path contains one of these is not the user's.
 void set_framework_folders(std::vector<std::string> folders);
 
 // Runs a callback with the GIL and without recording, and postpones any exception.
