@@ -123,24 +123,31 @@ def test_a_browser_shows_a_thousand_ops_with_names_as_text(browse, tmp_path):
           injected: document.querySelectorAll("b").length,
           boxes: document.querySelectorAll("rect").length,
           edges: document.querySelectorAll(".edge").length,
-          rows: document.querySelectorAll("tbody tr").length,
+          first: document.querySelector(".chart, svg[viewBox], table").className,
+          timed: [...document.querySelectorAll("div.paddle tbody tr")].some(
+            row => row.textContent.includes("<b id=injected>") && / ms/.test(row.textContent)),
+          counted: [...document.querySelectorAll(".programs tbody td:first-child")].reduce(
+            (sum, cell) => sum + Number(cell.textContent), 0),
+          rows: document.querySelectorAll(".programs tbody tr").length,
           fits: document.documentElement.scrollWidth <= innerWidth,
-          name: encodeURIComponent(document.querySelector("td.name").textContent).length,
+          name: encodeURIComponent(document.querySelector("td.name:not(:has(small))").textContent).length,
           matches: (input => {
             input.value = "DENIED";
             input.dispatchEvent(new Event("input"));
-            return document.querySelectorAll("tbody tr:not([hidden])").length;
+            return document.querySelectorAll(".programs tbody tr:not([hidden])").length;
           })(document.querySelector("input")),
         }""",
     )
     assert len(activity.offloaded) == 1000
     assert seen.pop("name") > len(markup)
-    rows = len(activity.kernels) + 1
+    assert seen.pop("rows") < len(activity.kernels) / 2, "like kernels are merged"
     assert seen == {
         "injected": 0,
         "boxes": 50,
         "edges": 49,
-        "rows": rows,
+        "first": "chart",
+        "timed": True,
+        "counted": len(activity.kernels) + 25,
         "fits": True,
         "matches": 1,
     }

@@ -107,7 +107,7 @@ def test_the_report_counts_each_call():
     report = paddle_bridge.report()
     [entry] = (program for program in report["programs"] if program["entry_point"] == "dygraph")
     assert min(entry[f"{key}_seconds"] for key in ("engine", "paddle", "compile")) > 0
-    assert "s in Paddle's kernels" in summary(report)
+    assert f"of {report['ops_total']:,} ops offloaded" in summary(report)
 
 
 @pytest.mark.parametrize(

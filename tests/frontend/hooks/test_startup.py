@@ -89,6 +89,7 @@ assert users_thread_count() == 1
 
 def test_the_old_name_and_the_text_report(run):
     done = run(TRAIN, FLAGS_use_ngraph="true", FLAGS_bridge_report="1", FLAGS_bridge_deny="mean")
+    assert "Paddle Bridge: a call takes " in done.stderr
     assert "left to Paddle: 1 x mean: denied" in done.stderr
     assert " small_matmul" in done.stderr
 
