@@ -48,7 +48,8 @@ class Script:
     def report(self):
         time = steps.time_report()
         self.step = time["steps"][0]
-        self.shares = {name: round(s * 1e3, 6) for name, s in self.step["shares"].items() if s}
+        shares = self.step["shares"].items()
+        self.shares = {name: round(seconds * 1e3, 6) for name, seconds in shares if seconds > 1e-9}
         return {"ops_total": 0, "ops_offloaded": 0, "engine_runs": 0, "programs": [], "time": time}
 
 
