@@ -103,3 +103,4 @@ def _causes(counts: Mapping[tuple[str, str], int]) -> list[dict[str, Any]]:
 
 
 PROGRAMS: list[ProgramEntry] = []
+PIR_NAMES: dict[str, str] = {}  # by which the entries know the old IR's ops

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from paddle_bridge.diagnostics.entries import PIR_NAMES
 from paddle_bridge.errors import Declined
 from paddle_bridge.frontend.interop import engine_op
 from paddle_bridge.frontend.interop.internals import block_desc, old_core, old_program, op_desc
@@ -199,7 +200,7 @@ class OldBlock:
         earlier: set[Variable],
     ) -> None:
         adapted = adapter.Adapter(record.op)
-        record.name = adapted.name
+        record.name = PIR_NAMES[record.op.type()] = adapted.name
         try:
             adapted.describe(record, inputs, outputs, self._constant)
         except Declined as declined:
