@@ -11,6 +11,7 @@ _ADVICE = {
     "fallback": {
         r"FLAGS_bridge_deny": "Take it out of FLAGS_bridge_deny.",
         r"FLAGS_bridge_check": "Turn FLAGS_bridge_check off.",
+        r"FLAGS_use_onednn": "Turn FLAGS_use_onednn off. The engine calls oneDNN itself.",
         r"FLAGS_check_nan_inf": "Turn FLAGS_check_nan_inf off.",
         r"(bridge|translator|device) failed|not be compiled": _REPORT_IT,
         r"config asks for": "Take that out of the config, and the engine can serve the model.",
@@ -44,9 +45,9 @@ _ADVICE = {
     "recompilation": {
         r"varies in": "This settles after a few values. To avoid it, keep that size or number fixed.",
         r"sizes|shape": "Pad the inputs to a few sizes, and avoid sizes of 1.",
-        r"a program is new": "Build the program once. Give to_static an input_spec with open sizes.",
+        r"a program is new": "If this recurs, reuse the program, or give to_static an input_spec.",
         r"frozen weights": "Change the weights less often between calls for inference.",
-        r"": "The ops differ from step to step. Keep the same ones in each, in the same order.",
+        r"": "New code is compiled once. If this recurs, keep the same ops in each step.",
     },
 }
 

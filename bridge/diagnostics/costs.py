@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .entries import PROGRAMS, DygraphEntry
+from .entries import PIR_NAMES, PROGRAMS, DygraphEntry
 from .ledger import Charge, Share
 from .merging import grouped
 
@@ -18,7 +18,7 @@ _NATURAL = re.compile(r"an optimizer's step ends|a chunk runs|a loop starts agai
 # These reasons hold for any op, so all ops that have one are a single cost.
 _NOT_ABOUT_THE_OP = re.compile(
     r"its trace|its tensors are tiny|the first call of|handed back|call was declined|"
-    r"the bridge failed|FLAGS_bridge_check|Paddle's interpreter"
+    r"the bridge failed|FLAGS_bridge_check|FLAGS_use_onednn|Paddle's interpreter"
 )
 _NO_OP = "replay", "flush"
 
@@ -92,13 +92,16 @@ def _explainer(steps_line: str) -> Callable[[Charge], Charge]:
         for op, reason, source in program.fallbacks:
             place = re.match(r".*?:\d+(?=: )", source or "")
             reasons[op.rstrip("_"), place and place[0]] = reasons[op.rstrip("_"), None] = reason
+    otherwise = reasons.get(("the whole program", None), AROUND_THE_ENGINE)
 
     def explain(charge: Charge) -> Charge:
         _, op, reason, _, line = charge.label
-        op = re.sub(r"^(pd_op|onednn_op|pd_kernel)\.|_$", "", op)
+        op = re.sub(r"^(pd_op|onednn_op|pd_kernel)\.|_$|_instruction$", "", op)
         if reason == "declined":
             reason = declined.get(op, reason)
-        reason = reason or reasons.get((op, line)) or reasons.get((op, None), AROUND_THE_ENGINE)
+        if not reason:
+            op = op if (op, None) in reasons else PIR_NAMES.get(op, op).rstrip("_")
+            reason = reasons.get((op, line)) or reasons.get((op, None), otherwise)
         label = charge.label._replace(op=op, reason=reason, line=line or steps_line)
         return charge._replace(label=label)
 

@@ -89,8 +89,10 @@ def _chosen(candidates: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _is_start_up(step: dict[str, Any]) -> bool:
-    """Says whether a call is that of a startup program, which runs once and stays with Paddle."""
-    return step["kind"] == "Executor.run" and step["count"] == 1 and not step["shares"]["engine"]
+    """Says whether a call is that of a startup program, which has no segment and no fallback."""
+    reasons = {cost["reason"] for cost in step["costs"] if cost["kind"] == "fallback"}
+    is_untouched = not step["shares"]["engine"] and reasons <= {costs.AROUND_THE_ENGINE}
+    return step["kind"] == "Executor.run" and is_untouched
 
 
 def _outermost(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ _ENDS = {
     "loop": "the loop's return",
     "to_static": "the to_static call",
 }
-_VERBS = {"fallback": "left to Paddle", "flush": "flushed", "recompilation": "recompiled"}
+_VERBS = {"fallback": "left to Paddle", "flush": "flushed", "recompilation": "compiled"}
 
 
 def duration(seconds: float) -> str:

@@ -8,6 +8,7 @@ with the report off, to show what the report costs. Needs `scripts/install-libra
 
 import argparse
 import importlib
+import os
 import statistics
 import sys
 import time
@@ -35,6 +36,7 @@ def main() -> int:
     parser.add_argument("workload", nargs="?", default="llama")
     parser.add_argument("--steps", type=int, default=24)
     args = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
     sys.path.insert(0, str(LIBRARIES))
     paddle_bridge.enable(report=True)
     step = importlib.import_module("libraries.training").WORKLOADS[args.workload]()
@@ -43,7 +45,8 @@ def main() -> int:
     print(text := summary(report))
 
     steady = report["time"]["steps"][0]
-    timer = statistics.fmean(times[-steady["measured"] :])
+    # The timer counts unusual steps too, so that leaving them out cannot flatter the summary.
+    timer = statistics.fmean(times[-steady["measured"] - steady["pauses"]["count"] :])
     # Waiting is what is left of a step, and so it does not count towards the sum.
     measured = sum(seconds for name, seconds in steady["shares"].items() if name != "waiting")
     print(

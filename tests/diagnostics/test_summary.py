@@ -9,6 +9,7 @@ import time
 import numpy as np
 import paddle
 import pytest
+from paddle.pir_utils import OldIrGuard
 
 import paddle_bridge
 from paddle_bridge.diagnostics import ledger, page
@@ -110,7 +111,27 @@ def test_an_executors_call_is_a_step():
     assert_blames_tanh(report, step, line_of(with_tanh, "paddle.tanh"))
 
 
-def test_the_old_irs_ops_are_timed_too(tmp_path):
+def test_an_old_op_is_matched_with_its_fallback():
+    with OldIrGuard():
+        feed = {"x": np.ones((128, 256), "float32")}
+        session = Program(lambda x: paddle.static.nn.fc(x, 256), feed).start()
+        _, step = reported(session.run, deny="add")
+    assert cost_of(step, "add")["reason"] == "denied by FLAGS_bridge_deny"
+
+
+def test_control_flow_is_blamed_and_startup_programs_are_no_steps():
+    def build(x):
+        hidden = mlp()(x)
+        return paddle.static.nn.cond(hidden.mean() > 0, lambda: hidden * 2, lambda: hidden - 1)
+
+    program = Program(build, {"x": np.ones((128, 256), "float32")})
+    session = program.start()
+    report, step = reported(lambda: (program.start(), session.run()), count=4)
+    assert report["time"]["steps"] == [step] and step["shares"]["engine"] > 0
+    assert "control flow" in cost_of(step, "if")["reason"]
+
+
+def test_an_old_model_that_is_handed_back_has_its_ops_timed(tmp_path):
     config = serving.configured(*serving.ocr_model("cls"), onednn=False)
     config.collect_shape_range_info(str(tmp_path / "shapes.txt"))  # which only Paddle can do
     with paddle_bridge.enable(report=True):
@@ -184,7 +205,7 @@ def test_a_new_size_is_a_recompilation_with_its_line():
     assert (step["kind"], step["source"]) == ("read", line_of(infer, "numpy"))
     [cost] = (c for c in report["time"]["recompilations"] if "varies in" in c["reason"])
     assert cost["sources"] == [step["source"]]
-    assert "recompiled: " in summary(report)
+    assert "compiled: 1 x a size or a number varies" in summary(report)
 
 
 def test_sleeping_is_not_taken_for_python_and_loading_is_apart():
