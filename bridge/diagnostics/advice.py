@@ -43,7 +43,7 @@ _ADVICE = {
         r"": "It stops fusion here. Move this use of the tensor to the end of the step.",
     },
     "recompilation": {
-        r"varies in": "This settles after a few values. To avoid it, keep that size or number fixed.",
+        r"varies in": "This settles after a few values. Or keep that size or number fixed.",
         r"sizes|shape": "Pad the inputs to a few sizes, and avoid sizes of 1.",
         r"a program is new": "If this recurs, reuse the program, or give to_static an input_spec.",
         r"frozen weights": "Change the weights less often between calls for inference.",

@@ -75,7 +75,7 @@ def work(step: dict[str, Any]) -> float:
 def _chosen(candidates: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Picks the kinds of step that describe the script, the chief one first.
 
-    The sites in one loop all time the same work, so one stands for them, and an optimizer's is best.
+    The sites in one loop time the same work, so one stands for all. An optimizer's is best.
     """
     calls = [step for step in candidates if step["kind"] in CALLS]
     trained = [step for step in candidates if step["kind"] == "optimizer"]

@@ -30,7 +30,9 @@ def summary(report: Data) -> str:
         # Outside its steps, dygraph's fallbacks are those of initialising weights and the like.
         programs = [program for program in programs if "flushes" not in program]
     sections = {
-        title: [_in_full(cost, wording.percent(cost["seconds"], s["seconds"])) for cost, s in found],
+        title: [
+            _in_full(cost, wording.percent(cost["seconds"], s["seconds"])) for cost, s in found
+        ],
         "Also left to Paddle:": [*_other_fallbacks(programs, [cost for cost, _ in found])],
     }
     tail += ["", *_coverage(report)]

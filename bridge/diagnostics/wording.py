@@ -2,11 +2,11 @@
 
 import linecache
 import math
-import os
 import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 SHARES = {
@@ -60,10 +60,10 @@ def tally(ops: Iterable[str]) -> str:
 
 
 def place(source: str | None) -> str:
-    """Shortens a path to what follows the current folder, or the folder that it is imported from."""
+    """Makes a path relative to the current folder, or to the one that it is imported from."""
     if not source:
         return ""
-    folders = (os.path.join(str(folder), "") for folder in (_current_folder(), *sys.path) if folder)
+    folders = (f"{Path(folder)}/" for folder in (_current_folder(), *sys.path) if folder)
     return min((source.removeprefix(folder) for folder in folders), key=len, default=source)
 
 
@@ -160,6 +160,6 @@ def rate(kernel: Mapping[str, Any]) -> str:
 
 def _current_folder() -> str:
     try:
-        return os.getcwd()
+        return str(Path.cwd())
     except OSError:  # the script has removed it
         return ""

@@ -39,22 +39,23 @@ enum class Reason {
   kCount
 };
 
-inline constexpr const char* kReasons[] = {"there is no translator for it",
-                                           "an operand's type or layout is not supported",
-                                           "its tensors are tiny or empty",
-                                           "the first call of each kind runs at once",
-                                           "an attribute has a new value, or keeps changing",
-                                           "its result is not what Paddle's own inference says",
-                                           "declined",
-                                           "it writes memory that is shared outside Paddle",
-                                           "it writes a small part of a tensor",
-                                           "an index or a value is out of range",
-                                           "the engine lacks the memory for its trace",
-                                           "the engine or its device failed while running its trace",
-                                           "its trace had not recurred yet",
-                                           "its trace has too little work",
-                                           "its trace could not be compiled",
-                                           "FLAGS_bridge_check gives Paddle's results"};
+inline constexpr const char* kReasons[] = {
+    "there is no translator for it",
+    "an operand's type or layout is not supported",
+    "its tensors are tiny or empty",
+    "the first call of each kind runs at once",
+    "an attribute has a new value, or keeps changing",
+    "its result is not what Paddle's own inference says",
+    "declined",
+    "it writes memory that is shared outside Paddle",
+    "it writes a small part of a tensor",
+    "an index or a value is out of range",
+    "the engine lacks the memory for its trace",
+    "the engine or its device failed while running its trace",
+    "its trace had not recurred yet",
+    "its trace has too little work",
+    "its trace could not be compiled",
+    "FLAGS_bridge_check gives Paddle's results"};
 static_assert(std::size(kReasons) == static_cast<size_t>(Reason::kCount));
 
 inline const char* in_words(Reason reason) { return kReasons[static_cast<size_t>(reason)]; }

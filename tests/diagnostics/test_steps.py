@@ -32,7 +32,7 @@ class Script:
     def accounts(self):
         return [(*label, *amounts) for label, amounts in self.totals.items()]
 
-    def LapTimer(self):  # noqa: N802
+    def LapTimer(self):
         return SimpleNamespace(lap=lambda: bytes(16))
 
     def lap(self, took, spans, python=0, others=None, between=0, site=("optimizer", "train.py:9")):
@@ -41,7 +41,9 @@ class Script:
             for label, spent in book.items():
                 calls, before = self.totals.get(label, (0, 0))
                 self.totals[label] = calls + 1, before + spent * MS
-                changes += struct.pack("4q", [*self.totals].index(label), is_background, 1, spent * MS)
+                changes += struct.pack(
+                    "4q", [*self.totals].index(label), is_background, 1, spent * MS
+                )
         lap = laps.Lap(took * MS, python * MS, changes, between * MS)
         laps.SITES.setdefault(site, laps.Site(*site)).add(lap)
 

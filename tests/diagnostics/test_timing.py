@@ -130,7 +130,7 @@ def test_a_browser_shows_a_thousand_ops_with_names_as_text(browse, tmp_path):
             (sum, cell) => sum + Number(cell.textContent), 0),
           rows: document.querySelectorAll(".programs tbody tr").length,
           fits: document.documentElement.scrollWidth <= innerWidth,
-          name: encodeURIComponent(document.querySelector("td.name:not(:has(small))").textContent).length,
+          name: document.querySelector("td.name:not(:has(small))").textContent.length,
           matches: (input => {
             input.value = "DENIED";
             input.dispatchEvent(new Event("input"));
@@ -139,7 +139,7 @@ def test_a_browser_shows_a_thousand_ops_with_names_as_text(browse, tmp_path):
         }""",
     )
     assert len(activity.offloaded) == 1000
-    assert seen.pop("name") > len(markup)
+    assert seen.pop("name") == len(markup)
     assert seen.pop("rows") < len(activity.kernels) / 2, "like kernels are merged"
     assert seen == {
         "injected": 0,
