@@ -12,7 +12,6 @@ from support.serving import ocr_model
 
 pytestmark = needs("paddleocr")
 
-LIBRARIES = ("paddleocr", "paddlex", "paddle")
 LINES = ["Invoice 20417", "Total amount due: 1,385.50", "The quick brown fox jumps over the dog"]
 
 
@@ -57,7 +56,7 @@ def test_it_reads_what_stock_paddle_reads_without_onednn(tmp_path):
     pages = [page(tmp_path / "long.png", LINES), page(tmp_path / "short.png", LINES[:1])]
     detection, recognition = (official_folder(kind, tmp_path) for kind in ("det", "rec"))
     command = ["ocr.py", *pages, "--detection", detection, "--recognition", recognition]
-    options = {"folder": tmp_path, "libraries": LIBRARIES}
+    options = {"folder": tmp_path, "library": "paddleocr"}
 
     stock = run_example(*command, **options, PADDLE_PDX_ENABLE_MKLDNN_BYDEFAULT="False")
     ours, report = run_bridged(*command, **options)

@@ -10,21 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 LIBRARIES = ROOT / "build" / "libraries"
-
-# The libraries swallow the errors of their downloads, so a try has to end the process.
-OFFLINE = """
-import os, runpy, sys
-
-def refuse(event, arguments):
-    if event in ("socket.connect", "socket.getaddrinfo") and not isinstance(arguments[1], str):
-        print("The example used the network:", event, arguments, file=sys.stderr)
-        os._exit(1)
-
-sys.addaudithook(refuse)
-del sys.argv[0]
-sys.path[0] = os.path.dirname(sys.argv[0])
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
+OFFLINE = Path(__file__).with_name("offline.py")
 
 
 def needs(library):
@@ -32,17 +18,20 @@ def needs(library):
     return pytest.mark.skipif(is_missing, reason="needs scripts/install-libraries")
 
 
-def run_example(name, *arguments, folder, libraries=("paddle",), **variables):
+def run_example(name, *arguments, folder, library="paddle", **variables):
     """Runs an example in a folder, with no network, and returns the finished process."""
+    folder.mkdir(exist_ok=True)
     variables |= {
-        "PYTHONPATH": os.pathsep.join(str(LIBRARIES / library) for library in libraries),
+        "PYTHONPATH": str(LIBRARIES / library),
+        "PYTHONDONTWRITEBYTECODE": "",  # Otherwise each run compiles the whole library.
         "PYTHONWARNINGS": "error:Paddle Bridge",
         "PPNLP_HOME": str(folder),
         "PADDLE_PDX_CACHE_HOME": str(folder),
         "PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": "True",
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    command = [sys.executable, "-c", OFFLINE, ROOT / "examples" / name, *map(str, arguments)]
+    command = [sys.executable, OFFLINE, ROOT / "examples" / name, *map(str, arguments)]
     done = subprocess.run(
         command, env=os.environ | variables, cwd=folder, capture_output=True, text=True, timeout=400
     )
