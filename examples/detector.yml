@@ -1,4 +1,4 @@
-# PP-YOLOE+, made small enough to learn two shapes from scratch in a minute.
+# PP-YOLOE+, made small enough to learn two shapes from scratch on a CPU.
 # The published "s" model has width_mult 0.5, and sees images of about 640 pixels.
 num_classes: 2
 depth_mult: 0.33

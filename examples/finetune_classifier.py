@@ -16,9 +16,8 @@ DEFAULTS = """--output_dir output/classifier --device cpu --num_train_epochs 3 -
     --evaluation_strategy epoch --save_strategy epoch --save_total_limit 1
     --disable_tqdm true --report_to none"""
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--model", help="a pretrained model's name or folder (default: a new one)")
-parser.add_argument("--convert_from_torch", action="store_true", help="its weights are PyTorch's")
 parser.add_argument("--data", type=Path, help="has train.tsv and test.tsv: label, tab, text")
 args, others = parser.parse_known_args()
 [training] = PdArgumentParser(TrainingArguments).parse_args_into_dataclasses(
@@ -31,18 +30,20 @@ output.mkdir(parents=True, exist_ok=True)
 
 def read(file: Path) -> list[list[str]]:
     lines = file.read_text(encoding="utf-8-sig").split("\n")
-    return [line.split("\t", 1) for line in lines if line.strip()]
+    rows = [line.split("\t", 1) for line in lines if line.strip()]
+    if not rows or any(len(row) != 2 for row in rows):
+        parser.error(f"{file} must have a label, a tab and a text on each line")
+    return rows
 
 
 data = args.data or toy_data.write_reviews(output / "reviews")
 train, test = read(data / "train.tsv"), read(data / "test.tsv")
 labels = sorted({label for label, _ in train + test})
+classes = {"num_labels": len(labels), "id2label": dict(enumerate(labels))}
 
 if args.model:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        args.model, num_labels=len(labels), convert_from_torch=args.convert_from_torch
-    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model, **classes)
 else:  # A small ERNIE with random weights, whose vocabulary is the words of the data.
     split = transformers.BasicTokenizer().tokenize
     words = sorted({word for _, text in train for word in split(text)})
@@ -50,7 +51,7 @@ else:  # A small ERNIE with random weights, whose vocabulary is the words of the
     (output / "vocab.txt").write_text("\n".join(vocabulary), encoding="utf-8")
     tokenizer = transformers.ErnieTokenizer(str(output / "vocab.txt"))
     sizes = {"num_hidden_layers": 2, "hidden_size": 192, "intermediate_size": 768}
-    config = transformers.ErnieConfig(vocab_size=len(vocabulary), num_labels=len(labels), **sizes)
+    config = transformers.ErnieConfig(vocab_size=len(vocabulary), **classes, **sizes)
     model = transformers.ErnieForSequenceClassification(config)
 
 

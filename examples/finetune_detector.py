@@ -19,6 +19,7 @@ def widen_labels(model: paddle.nn.Layer, inputs: tuple[dict]) -> None:
 
 
 parser = ArgsParser()
+parser.description = __doc__
 parser.add_argument("--data", type=Path, help="has images/, and COCO's train.json and val.json")
 parser.set_defaults(config=str(Path(__file__).with_name("detector.yml")))
 args = parser.parse_args()

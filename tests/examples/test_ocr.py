@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import paddle
+import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from support.examples import needs, run_bridged, run_example
@@ -52,12 +53,15 @@ def page(file, lines):
     return file
 
 
-def test_it_reads_what_stock_paddle_reads_without_onednn(tmp_path):
+@pytest.fixture
+def command(tmp_path):
     pages = [page(tmp_path / "long.png", LINES), page(tmp_path / "short.png", LINES[:1])]
     detection, recognition = (official_folder(kind, tmp_path) for kind in ("det", "rec"))
-    command = ["ocr.py", *pages, "--detection", detection, "--recognition", recognition]
-    options = {"folder": tmp_path, "library": "paddleocr"}
+    return ["ocr.py", *pages, "--detection", detection, "--recognition", recognition]
 
+
+def test_it_reads_what_stock_paddle_reads_without_onednn(command, tmp_path):
+    options = {"folder": tmp_path, "library": "paddleocr"}
     stock = run_example(*command, **options, PADDLE_PDX_ENABLE_MKLDNN_BYDEFAULT="False")
     ours, report = run_bridged(*command, **options)
 
@@ -71,7 +75,13 @@ def test_it_reads_what_stock_paddle_reads_without_onednn(tmp_path):
     np.testing.assert_allclose(list(map(float, scores)), wanted, atol=1e-4)
     assert ours.stderr == stock.stderr
 
-    assert len(report["programs"]) == 2
+    assert [program["entry_point"] for program in report["programs"]] == ["Predictor"] * 2
     for program in report["programs"]:
         [segment] = program["segments"]
         assert (program["fallbacks"], segment["runs"], segment["variants"]) == ([], 2, 1)
+
+
+@pytest.mark.skipif(paddle.__version__ != "3.3.1", reason="the docs say this of Paddle 3.3.1")
+def test_stock_paddle_crashes_with_the_default_settings(command, tmp_path):
+    stock = run_example(*command, folder=tmp_path, library="paddleocr", status=1)
+    assert "ConvertPirAttribute2RuntimeAttribute not support" in stock.stderr

@@ -18,10 +18,11 @@ def needs(library):
     return pytest.mark.skipif(is_missing, reason="needs scripts/install-libraries")
 
 
-def run_example(name, *arguments, folder, library="paddle", **variables):
+def run_example(name, *arguments, folder, library="paddle", status=0, **variables):
     """Runs an example in a folder, with no network, and returns the finished process."""
     folder.mkdir(exist_ok=True)
-    variables |= {
+    environment = {key: text for key, text in os.environ.items() if not key.startswith("FLAGS_")}
+    environment |= variables | {
         "PYTHONPATH": str(LIBRARIES / library),
         "PYTHONDONTWRITEBYTECODE": "",  # Otherwise each run compiles the whole library.
         "PYTHONWARNINGS": "error:Paddle Bridge",
@@ -33,9 +34,9 @@ def run_example(name, *arguments, folder, library="paddle", **variables):
     }
     command = [sys.executable, OFFLINE, ROOT / "examples" / name, *map(str, arguments)]
     done = subprocess.run(
-        command, env=os.environ | variables, cwd=folder, capture_output=True, text=True, timeout=400
+        command, env=environment, cwd=folder, capture_output=True, text=True, timeout=400
     )
-    assert done.returncode == 0, done.stderr[-2000:]
+    assert done.returncode == status, done.stderr[-2000:]
     return done
 
 
