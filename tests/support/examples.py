@@ -1,4 +1,4 @@
-"""Runs the scripts in examples/ as a user would, with the libraries of scripts/install-libraries."""
+"""Runs the scripts in examples/ as a user would, on the libraries in build/libraries."""
 
 import json
 import os
