@@ -96,7 +96,7 @@ def test_settings_that_clients_make(net, files):
 def test_threads_are_honoured_up_to_the_allowed_cores(
     net, files, setting, flag, expected, monkeypatch
 ):
-    monkeypatch.setattr("paddle_bridge.runtime.threads._users_variable", None)
+    monkeypatch.setattr("paddle_bridge.runtime.threads._users_count", None)
     config = configured(*files)
     if setting:
         config.set_cpu_math_library_num_threads(setting)
