@@ -1,11 +1,12 @@
 """Translates running sums, products and extremes."""
 
-import numpy as np
+import math
 
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, fused
 from paddle_bridge.ir.fused.scan import absorbing_product
 
+from .comparison import isfinite
 from .indexing import add_along_axis
 from .registry import Outputs, require, translates
 
@@ -35,24 +36,30 @@ def cumprod(x: Value, *, dim: int, exclusive: bool = False, reverse: bool = Fals
 def cumprod_grad(
     x: Value, out: Value, out_grad: Value, *, dim: int, exclusive: bool, reverse: bool
 ) -> Value:
-    """Multiplies the product of the earlier factors by what the later ones contribute.
-
-    Nothing is divided, so a factor may be zero. The second part can be far out of float32's range.
-    """
     require(x.dtype.is_float, f"it differentiates {x.dtype}")
     if not x.rank:
         return out_grad
     axis, onward = x.axis(dim), -1 if reverse else 1
-    factors, earlier, dy = (
-        ir.with_shape(value, x.shape).astype(DType.float64) for value in (x, out, out_grad)
-    )
-    if exclusive:
-        dy = ir.shifted(dy, axis, -onward)
-    else:
-        earlier = ir.shifted(earlier, axis, onward, 1)
-    factors = ir.shifted(factors, axis, -onward)
-    later = fused.linear_recurrence(dy, factors, axis=axis, reverse=not reverse)
-    return absorbing_product(earlier, later).astype(x.dtype)
+    out, dy = ir.with_shape(out, x.shape), ir.with_shape(out_grad, x.shape)
+    if not exclusive:
+        return _products_grad(x, out, dy, axis, onward)
+    delayed = ir.shifted(x, axis, onward, 1)
+    return ir.shifted(_products_grad(delayed, out, dy, axis, onward), axis, -onward)
+
+
+def _products_grad(x: Value, out: Value, dy: Value, axis: int, onward: int) -> Value:
+    """Multiplies the product of the earlier factors by what the later ones contribute.
+
+    Nothing is divided, so a factor may be zero. A zero also cancels a second part that overflows.
+    It must not hide an operand that is not finite, so those are counted apart.
+    """
+    earlier, factors = ir.shifted(out, axis, onward, 1), ir.shifted(x, axis, -onward)
+    wide = (value.astype(DType.float64) for value in (dy, factors))
+    later = fused.linear_recurrence(*wide, axis=axis, reverse=onward > 0)
+    dx = absorbing_product(earlier.astype(DType.float64), later).astype(x.dtype)
+    is_special = (~(isfinite(dy) & isfinite(factors))).astype(DType.int32)
+    specials = fused.cumsum(is_special, axis=axis, exclusive=False, reverse=onward > 0)
+    return ir.where(((specials > 0) | ~isfinite(earlier)) & isfinite(dx), math.nan, dx)
 
 
 def _running_extreme(x: Value, axis: int, dtype: DType, largest: bool) -> Outputs:
@@ -76,42 +83,3 @@ def cummax_grad(x: Value, indices: Value, out_grad: Value, *, axis: int) -> Valu
     if not x.rank:
         return out_grad
     return add_along_axis(x.shape, indices.astype(DType.int64), out_grad, x.axis(axis))
-
-
-def _ratio(a: Value, b: Value) -> Value:
-    """Returns `exp(a) / exp(b)`, which is 1 for equal infinities too."""
-    return ir.where(ir.equal(a, b), 1, ir.exp(a - b))
-
-
-@translates("logcumsumexp")
-def logcumsumexp(x: Value, *, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Value:
-    """Keeps each sum relative to the largest term so far. As in Paddle, no result is `-inf`."""
-    require(not (exclusive or reverse), "it is exclusive or reversed")
-    x = x.reshape([x.size]) if flatten else x
-    if x.size == 1:
-        return x
-    axis = x.axis(axis)
-    peak = fused.running_extreme(x, axis=axis, largest=True).out
-    rescaling = _ratio(ir.shifted(peak, axis, 1, x.dtype.lowest), peak)
-    sums = fused.linear_recurrence(_ratio(x, peak), rescaling, axis=axis, reverse=False)
-    return ir.maximum(ir.log(sums) + peak, float(np.finfo(x.dtype.numpy).min))
-
-
-@translates("logcumsumexp_grad")
-def logcumsumexp_grad(
-    x: Value,
-    out: Value,
-    out_grad: Value,
-    *,
-    axis: int,
-    flatten: bool,
-    exclusive: bool,
-    reverse: bool,
-) -> Value:
-    require(not (exclusive or reverse), "it is exclusive or reversed")
-    if x.size == 1:
-        return out_grad.reshape(x.shape)
-    axis, dy = out.axis(axis), ir.with_shape(out_grad, out.shape)
-    rescaling = _ratio(out, ir.shifted(out, axis, -1, x.dtype.highest))
-    later = fused.linear_recurrence(dy, rescaling, axis=axis, reverse=True)
-    return (later * ir.exp(x.reshape(out.shape) - out)).reshape(x.shape)

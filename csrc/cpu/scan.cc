@@ -94,7 +94,7 @@ struct Extreme {
   bool largest;
 };
 
-// Computes `out[i] = x[i] + factors[i] * out[i - 1]`, where zero times infinity is zero.
+// Computes `out[i] = x[i] + factors[i] * out[i - 1]`, where zero times anything is zero.
 template <typename T>
 struct Recurrence {
   using State = double;
@@ -106,9 +106,8 @@ struct Recurrence {
   static State start() { return 0; }
 
   void operator()(State& total, int64_t at, int64_t) const {
-    const double factor = factors[at], carried = factor * total;
-    const bool vanishes = carried != carried && factor == factor && total == total;
-    out[at] = total = x[at] + (vanishes ? 0 : carried);
+    const double factor = factors[at];
+    out[at] = total = x[at] + (factor == 0 || total == 0 ? 0 : factor * total);
   }
 
   Operand<T> x, factors, out;

@@ -36,7 +36,7 @@ CASES = [
     Case(
         "cumprod beyond the range of floats",
         lambda x: x.cumprod(1),
-        given([[2, 0, *[1e30] * 12], [2, 3, np.nan, *[1] * 11]]),
+        given([[0, 0, *[1e30] * 38], [2, 3, np.nan, *[1] * 37]]),
         dynamic=False,
     ),
     Case("cumprod of integers", lambda x: x.cumprod(0), integers(1, 99, 30), dynamic=False),
@@ -47,9 +47,10 @@ CASES = [
         also=["cummin", "cummin_grad"],
     ),
     Case(
-        "logcumsumexp",
-        lambda x: x.logcumsumexp(1),
-        given([[-100, -99, 0, 100, 99, -100], [1, -np.inf, 2, 0, -np.inf, 3]]),
+        "cumprod of infinities",
+        lambda x: [x.cumprod(1), _C_ops.cumprod(x, 1, True, False)],
+        given([[0, 2, np.inf, 0], [2, 0, 3, np.nan], [np.nan, 1, 2, 3]]),
+        dynamic=False,
     ),
 ]
 test_op = optest.table(CASES)

@@ -4,13 +4,14 @@ Sums decompose into short reductions, which vectorise and accumulate little roun
 others decompose into steps that each double the span which an element stands for.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from paddle_bridge.ir import dims, sources, views
 from paddle_bridge.ir.builder import bit_length
 from paddle_bridge.ir.dtypes import DType
-from paddle_bridge.ir.elementwise import is_nan, where
+from paddle_bridge.ir.elementwise import absolute, copysign, equal, is_nan, where
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value
 
@@ -67,10 +68,16 @@ def _by_doubling(
 @fused_op
 def cumprod(x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
     """Returns running products along `axis`, as `cumsum` does sums."""
-    wide = x.astype(DType.float64) if x.dtype.is_float else x  # a span's product may be extreme
-    factors = views.shifted(wide, axis, -1 if reverse else 1, 1) if exclusive else wide
-    [products] = _by_doubling(lambda a, b: (a * b,), {factors: 1}, axis, reverse)
-    return products.astype(x.dtype)
+    factors = views.shifted(x, axis, -1 if reverse else 1, 1) if exclusive else x
+    if not x.dtype.is_float:
+        return _by_doubling(lambda a, b: (a * b,), {factors: 1}, axis, reverse)[0]
+
+    def join(a: Value, a_is_finite: Value, b: Value, b_is_finite: Value) -> tuple[Value, Value]:
+        """Keeps a zero through a later span of finite factors, even if their product overflows."""
+        return a * where(equal(a, 0) & b_is_finite, copysign(1, b), b), a_is_finite & b_is_finite
+
+    identities = {factors.astype(DType.float64): 1.0, absolute(factors) < math.inf: True}
+    return _by_doubling(join, identities, axis, reverse)[0].astype(x.dtype)
 
 
 class Extremes(NamedTuple):
@@ -91,9 +98,8 @@ def running_extreme(x: Value, *, axis: int, largest: bool) -> Extremes:
 
 
 def absorbing_product(a: Value, b: Value) -> Value:
-    """Multiplies so that zero times infinity is zero, for an infinity that is only an overflow."""
-    product = a * b
-    return where(is_nan(product) & ~is_nan(a) & ~is_nan(b), 0, product)
+    """Multiplies so that zero times anything is zero, for where the other factor may overflow."""
+    return where(equal(a, 0) | equal(b, 0), 0, a * b)
 
 
 @fused_op
