@@ -186,7 +186,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     return _floored_division(x, y)[0]
 
 
-@translates("trunc_divide", takes_halves=True)
+@translates("trunc_divide")
 def trunc_divide(x: Value, y: Value) -> Value:
     if x.dtype.is_float:
         return trunc(x / y)

@@ -6,7 +6,7 @@ from paddle_bridge import ir
 from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 
 from .reduction import nonempty_axes
-from .registry import Ints, Outputs, require, translates
+from .registry import Ints, Outputs, is_bug_compatible, require, translates
 
 MOST_PROBES = 16  # in a sequence of symbolic length
 
@@ -49,6 +49,7 @@ def kthvalue(x: Value, *, k: int, axis: int, keepdim: bool) -> Outputs:
 
 @translates("kthvalue_grad")
 def kthvalue_grad(x: Value, indices: Value, out_grad: Value, *, axis: int) -> Value:
+    require(x.rank, "Paddle's gradient for a scalar is always 1")
     rows = _Rows(x, (axis,))
     return rows.restored(ir.where(rows.is_at(indices), rows.columns(out_grad), 0))
 
@@ -63,14 +64,16 @@ def median(x: Value, *, axis: Ints, keepdim: bool, mode: str) -> Outputs:
     values, length, shape = rows.values, rows.length, rows.reduced_shape(keepdim)
     order = ir.argsort(values, length // 2 + 1, descending=False, method="top")
     lower, upper = (ir.slice_axis(order, -1, n // 2, 1) for n in (length - 1, length))
-    if x.dtype.is_float:
-        nan = ir.first_position(ir.is_nan(values), -1)
-        lower, upper = (ir.where(nan < length, nan, middle) for middle in (lower, upper))
+    nan = ir.first_position(ir.is_nan(values), -1)
+    lower, upper = (ir.where(nan < length, nan, middle) for middle in (lower, upper))
     out = ir.gather(values, lower, -1)
     if mode == "min":
         return {"out": out.reshape(shape), "medians": lower.reshape(shape)}
     out = ir.where(ir.equal(lower, upper), out, (out + ir.gather(values, upper, -1)) / 2)
-    positions = ir.concat([lower, upper], -1)
+    positions = ir.concat([lower, upper], -1).reshape([2 * nan.size])
+    if is_bug_compatible():  # Paddle stores a NaN's position as if each row had only one
+        stray = ir.pad(ir.where(nan < length, nan, -1).reshape([nan.size]), [0], [nan.size], -1)
+        positions = ir.where(stray < 0, positions, stray)
     return {"out": out.reshape(shape), "medians": positions.reshape((*shape, 2))}
 
 
@@ -105,7 +108,11 @@ def searchsorted(sorted_sequence: Value, values: Value, *, out_int32: bool, righ
     ir.expect(sorted_sequence.rank, "a scalar is no sequence")
     *batch, length = sorted_sequence.shape
     common = max(sorted_sequence.dtype, values.dtype, key=lambda t: (t.is_float, t.itemsize))
-    keys = ir.with_shape(values, (*batch, *values.shape[-1:])) if batch else values.reshape([values.size])
+    keys = (
+        ir.with_shape(values, (*batch, *values.shape[-1:]))
+        if batch
+        else values.reshape([values.size])
+    )
     sequence, keys = sorted_sequence.astype(common), keys.astype(common)
     probes = ir.bit_length(length, MOST_PROBES)
     narrow = DType.int32 if probes < 31 else DType.int64

@@ -53,7 +53,9 @@ CASES = [
     Case("elementwise_pow of zeros", paddle.pow, given([0, 0, 0, 2]), given([0, 1, 2, 0])),
     Case(
         "fmax fmin heaviside copysign",
-        lambda x, y: [f(x, y) for f in (paddle.fmax, paddle.fmin, paddle.heaviside, paddle.copysign)],
+        lambda x, y: [
+            f(x, y) for f in (paddle.fmax, paddle.fmin, paddle.heaviside, paddle.copysign)
+        ],
         given([[np.nan, np.inf, -2, -0.0, 0, 1]] * 7),
         given([[np.nan], [-np.inf], [-2], [-0.0], [0], [1], [3]]),
         also=["fmin", "fmin_grad", "heaviside", "heaviside_grad", "copysign", "copysign_grad"],
@@ -61,7 +63,8 @@ CASES = [
     Case(
         "trunc_divide",
         lambda x, y: [
-            paddle.divide(x.astype(t), y.astype(t), rounding_mode="trunc") for t in ("int64", "float32")
+            paddle.divide(x.astype(t), y.astype(t), rounding_mode="trunc")
+            for t in ("int64", "float32")
         ],
         integers(-15, 15, 9, 4),
         DIVISORS,
