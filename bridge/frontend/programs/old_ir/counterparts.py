@@ -64,15 +64,15 @@ def _tensors(*names: str) -> dict[str, str]:
 
 
 _UNCHANGED = """
-    abs adagrad adamax addmm argsort assign assign_value bitwise_and bitwise_not bitwise_or
-    bitwise_xor bmm ceil celu channel_shuffle clip clip_by_norm cos cosh cumsum dot elementwise_pow
-    elu equal erf exp expm1 eye flip floor gather gather_nd gelu greater_equal greater_than
-    index_add index_sample instance_norm lamb lerp less_equal less_than log log10 log1p log2
-    log_softmax logical_and logical_not logical_or logical_xor logsigmoid logsumexp lrn momentum
-    not_equal pad pixel_shuffle pixel_unshuffle prelu reciprocal relu relu6 rmsprop round rsqrt
-    scatter_nd_add selu sgd shape sigmoid sigmoid_cross_entropy_with_logits sign silu sin sinh
-    softmax softplus softsign sqrt square squared_l2_norm stanh swish tan tanh tanh_shrink
-    thresholded_relu where
+    abs acos acosh adagrad adamax addmm argsort asin asinh assign assign_value atan atanh
+    bitwise_and bitwise_not bitwise_or bitwise_xor bmm ceil celu channel_shuffle clip clip_by_norm
+    cos cosh cumprod cumsum dist dot elementwise_pow elu equal erf exp expm1 eye flip floor gather
+    gather_nd gelu greater_equal greater_than index_add index_sample instance_norm kthvalue lamb
+    lerp less_equal less_than log log10 log1p log2 log_softmax logical_and logical_not logical_or
+    logical_xor logit logsigmoid logsumexp lrn momentum not_equal pad pixel_shuffle pixel_unshuffle
+    prelu reciprocal relu relu6 rmsprop round rsqrt scatter_nd_add searchsorted selu sgd shape
+    sigmoid sigmoid_cross_entropy_with_logits sign silu sin sinh softmax softplus softsign sqrt
+    square squared_l2_norm stanh swish tan tanh tanh_shrink thresholded_relu where
 """
 _QUANTIZERS = """
     dequantize_abs_max dequantize_linear fake_channel_wise_dequantize_max_abs
@@ -134,6 +134,7 @@ COUNTERPARTS: dict[str, Counterpart] = {
     **{op: _Op(op, ksize="kernel_size") for op in ("pool2d", "pool3d", "max_pool2d_with_index")},
     "accuracy": _Op("accuracy", Out="x"),
     "adadelta": _Op("adadelta", AvgSquaredGradOut="moment_out", AvgSquaredUpdateOut="inf_norm_out"),
+    "atan2": _Op("atan2", X1="x", X2="y"),
     "batch_norm": _Op("batch_norm", Y="out", data_layout="data_format"),
     "bce_loss": _Op("bce_loss", X="input"),
     "broadcast_tensors": _Op("broadcast_tensors", X="input"),
