@@ -1,4 +1,4 @@
-"""Translates ops that only exports from Paddle's GPU builds have.
+"""Translates ops that only GPU builds can run.
 
 A CPU build has no kernel for them. Each gives what the same layer does there.
 """
@@ -98,6 +98,7 @@ def _attention(
 
     scores = matmul(by_head(query) * scale, by_head(key), transpose_y=True)
     if mask:
+        require(mask.dtype.is_float, f"its mask has the type {mask.dtype}")
         scores += mask.broadcast_to(scores.shape)
     if causal:
         square = scores.shape[2:]
@@ -105,7 +106,10 @@ def _attention(
     return ir.move_axis(matmul(fused.softmax(scores, axis=3), by_head(value)), 1, 2)
 
 
-_FLASH_SAVES, _EFFICIENT_SAVES = ("softmax", "softmax_lse", "seed_offset"), ("logsumexp", "seed_and_offset")
+_FLASH_SAVES, _EFFICIENT_SAVES = (
+    ("softmax", "softmax_lse", "seed_offset"),
+    ("logsumexp", "seed_and_offset"),
+)
 
 
 def _unwritten(names: tuple[str, ...]) -> dict[str, Value]:

@@ -116,6 +116,7 @@ CASES = [
         "linear_v2",
         lambda x, w, b: _C_ops.linear_v2(x, w, b, False),
         *(normal(4, 2, 7), normal(7, 5), normal(5)),
+        dynamic=False,  # Paddle refuses a bias of open size
     ),
     Case(
         "linear_v2 transposed",

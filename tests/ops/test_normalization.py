@@ -2,9 +2,14 @@ import numpy as np
 import paddle
 import paddle.incubate.nn.functional as incubate
 import paddle.nn.functional as F
+import pytest
 
+import paddle_bridge
 from support import optest
+from support.dygraph import ignoring_costs
+from support.graphs import HALF_STEPS, TOLERANCE, assert_close
 from support.optest import Case, normal
+from support.programs import bridged
 from support.sizes import open_sizes
 
 
@@ -115,3 +120,43 @@ CASES = [
     ),
 ]
 test_op = optest.table(CASES)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_rms_norm_in_dygraph_before_and_after_it_is_compiled(dtype):
+    """Stock Paddle has no CPU kernel for it, so the first calls run the bridge's own."""
+    rng, wide = np.random.default_rng(0), "float64" if dtype == "float64" else "float32"
+    arrays = [rng.integers(-16, 17, shape) / 8 for shape in [(2, 3, 20), (20,), (2, 3, 20)]]
+
+    def results(function, dtype):
+        x, scale, dy = (paddle.to_tensor(array, dtype, stop_gradient=False) for array in arrays)
+        y = function(x, scale)
+        return [each.astype(wide).numpy() for each in (y, *paddle.grad(y, [x, scale], dy))]
+
+    expected = results(rms_norm, wide)
+    with ignoring_costs(), bridged() as activity:
+        for _ in range(4):
+            actual = results(lambda x, scale: F.rms_norm(x, [20], scale, 1e-6)[0], dtype)
+            for pair in zip(actual, expected, strict=True):
+                assert_close(*pair, HALF_STEPS.get(dtype, TOLERANCE))
+        with pytest.raises(ValueError):
+            F.rms_norm(paddle.ones([2, 20], dtype), [20], paddle.ones([5], dtype))[0].numpy()
+    assert {"rms_norm", "rms_norm_grad"} <= set(activity.ran)
+
+
+@pytest.mark.covers("rms_norm", "rms_norm_grad")
+@pytest.mark.parametrize("inputs", [[normal(4, 3, 2)], [normal(4, 3, 2), normal(6)]], ids=len)
+def test_rms_norm_over_two_axes(inputs):
+    def by_hand(x, scale=None):
+        y = x * paddle.rsqrt(x.square().mean([1, 2], keepdim=True) + 5e-4)
+        return y if scale is None else y * scale.reshape([3, 2])
+
+    def op(x, scale=None):
+        return F.rms_norm(x, [3, 2], None if scale is None else scale.reshape([3, 2]), 5e-4)[0]
+
+    expected = Case("rms_norm", by_hand, *inputs).program().start().run()
+    with paddle_bridge.enable():  # Paddle builds only an op that has a kernel
+        program = Case("rms_norm", op, *inputs).program(dynamic=len(inputs) == 1)
+    with bridged():
+        for pair in zip(program.start().run(), expected, strict=True):
+            assert_close(*pair)
