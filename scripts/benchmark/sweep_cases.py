@@ -57,6 +57,11 @@ def named(module: Any, names: str) -> Iterator[tuple[str, Any]]:
 # Elementwise
 for name, op in named(paddle, "exp expm1 log log1p sin cos tan sinh tanh erf sqrt rsqrt round"):
     add(name, op, LARGE)
+for name, op in named(paddle, "atan asin acos asinh atanh logit"):
+    add(name, op, LARGE)
+for name, op in named(paddle, "atan2 copysign fmax dist"):
+    add(name, op, LARGE, LARGE)
+add("shift", paddle.bitwise_right_shift, LARGE, LARGE, types=["int32", "int64"])
 add("log2", paddle.log2, LARGE, types=["float32"])
 for name, op in named(F, "relu sigmoid silu gelu softplus mish elu log_sigmoid hardswish"):
     add(name, op, LARGE)
@@ -121,6 +126,8 @@ add("max_pool3d", partial(F.max_pool3d, kernel_size=3, stride=2), (2, 16, 16, 32
 for name, op in named(F, "adaptive_avg_pool2d adaptive_max_pool2d"):
     for size in (1, 7):
         add(f"{name} {size}", partial(op, output_size=size), (8, 64, 40, 40))
+add("lp_pool2d", partial(F.lp_pool2d, norm_type=2, kernel_size=3, stride=2), MAPS)
+add("unpool", lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2), MAPS)
 add("unfold", partial(F.unfold, kernel_sizes=5), (2, 16, 50, 50))
 add("fold", partial(F.fold, output_sizes=50, kernel_sizes=5), (2, 400, 46 * 46))
 for mode in ("nearest", "bilinear", "bicubic"):
@@ -141,6 +148,8 @@ for shape, axis in [(LARGE, None), (LARGE, 0), (LARGE, 1), ((500_000, 3), 0), ((
     add(f"cumsum {axis}", partial(paddle.cumsum, axis=axis), shape, types=[*FLOATS, "int64"])
 for name, op in [*named(paddle, "prod logsumexp"), ("norm", paddle.linalg.vector_norm)]:
     add(name, partial(op, axis=1), (50_000, 20))
+add("cumprod", partial(paddle.cumprod, dim=1), (50_000, 20))
+add("cummax", lambda x: paddle.cummax(x, 1)[0], LARGE)
 for shape, axis in [(LARGE, 1), (LARGE, 0), ((500_000, 2), 1)]:
     add(f"softmax {axis}", partial(F.softmax, axis=axis), shape)
 add("log_softmax", F.log_softmax, LARGE)
@@ -156,6 +165,14 @@ add("batch_norm", lambda x, *p: F.batch_norm(x, *p, training=True), MAPS, *[(64,
 for shape in [(300, 1000), (300_000,), (50_000, 5)]:
     add("argsort", paddle.argsort, shape, types=NUMBERS, grad=False)
     add("topk", lambda x: paddle.topk(x, 3)[0], shape)
+    add("median", partial(paddle.median, axis=-1), shape, types=["float32"])
+add(
+    "searchsorted",
+    lambda x, y: paddle.searchsorted(x.cumsum(), y * 500),
+    (1000,),
+    LARGE,
+    grad=False,
+)
 add("sort 0", partial(paddle.sort, axis=0), (1000, 300))
 
 # Moving elements
