@@ -22,7 +22,7 @@ def atan_grad(x: Value, out_grad: Value) -> Value:
 
 @translates("atan2")
 def atan2(x: Value, y: Value) -> Value:
-    """Returns the angle of the point `(y, x)`. A zero's sign says on which side of an axis it is."""
+    """Returns the angle of the point `(y, x)`. A zero's sign picks its side of an axis."""
     rise, run = ir.absolute(x), ir.absolute(ir.with_shape(y, x.shape))
     slope = ir.where(ir.equal(rise, run), (rise > 0).astype(x.dtype), rise / run)
     acute = ir.atan(slope)

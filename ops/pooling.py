@@ -212,7 +212,7 @@ def lp_pool(
     data_format: str,
     norm_type: float,
 ) -> Value:
-    """Takes the root of each window's sum of powers. As in Paddle, the elements keep their signs."""
+    """Takes the root of each window's sum of powers. As in Paddle, elements keep their signs."""
     x = images.channels_first(x, data_format)
     pool = _power_window(x, norm_type, _window_of(
         x.shape[2:], kernel_size, strides, paddings, padding_algorithm,

@@ -124,7 +124,7 @@ def pad3d_grad(x: Value, out_grad: Value, *, paddings: Shape, mode: str, data_fo
 
 
 def _shift_frames(x: Value, frames: int, ratio: float, data_format: str, onward: int) -> Value:
-    """Moves a share of the channels `onward` by one frame of their clip, and as many the other way."""
+    """Moves a share of the channels `onward` by one frame of their clip, and as many back."""
     x = images.channels_first(x, data_format)
     channels = x.shape[1]
     if not isinstance(channels, int):

@@ -32,6 +32,18 @@ These have gradients of their gradients: {}. Paddle builds those of many others 
 `adam` also takes a sparse gradient in dygraph.
 """
 NOTES = """
+## Exports from GPU builds
+
+Paddle's GPU builds save `linear_v2`, `var`, `std` and `nansum` where a CPU build saves several
+simpler ops. The engine runs either form. Stock Paddle's CPU build has no kernel for `rms_norm`.
+With the bridge on, `paddle.nn.functional.rms_norm` works in dygraph, in programs and in served
+models.
+
+The ops that only GPU builds can run are for inference. Each gives what the same layer gives in a
+CPU build, and has not been compared with Paddle's GPU kernel. Attention with dropout, and
+`flash_attn` with a causal mask and unequal lengths, are declined. Paddle then raises, as it has no
+kernel for them.
+
 ## Quirks that are kept
 
 Scripts depend on these, so the bridge does as Paddle does:
@@ -43,7 +55,10 @@ Scripts depend on these, so the bridge does as Paddle does:
 - A window that overhangs the image by less than its stride still gives one output.
 - Interpolation computes its coordinates in float32, so the same pixel is the nearest.
 - Without `stable=True`, `topk` and `argsort` put equal values in Paddle's own order on the CPU.
-  On a GPU the first comes first.
+  On a GPU the first comes first. The same goes for the positions from `kthvalue` and `median`.
+- `searchsorted` puts NaN and both infinities at the end.
+- `lp_pool2d` takes powers of the elements themselves, not of their magnitudes.
+- A shift by a negative count, or by the type's width or more, shifts every bit out.
 """
 
 

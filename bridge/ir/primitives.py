@@ -56,8 +56,8 @@ def SCATTER_ROWS(
 def ARGSORT(x: Type, *, count: Dim, descending: bool, method: str = "stable") -> Type:
     """Returns the first `count` positions in sorted order along the last axis. NaN is largest.
 
-    Unless `method` is "stable", equal elements come in any order, and with "select" all but the last
-    do. The CPU then gives Paddle's order (csrc/cpu/sort.cc).
+    Unless `method` is "stable", equal elements come in any order, and with "select" all but the
+    last do. The CPU then gives Paddle's order (csrc/cpu/sort.cc).
     """
     expect(method in ("stable", "sort", "top", "select"), f"cannot sort by {method}")
     expect(not x.dtype.is_half, f"cannot sort {x.dtype}, which has no arithmetic")

@@ -222,7 +222,7 @@ def pad(x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: float = 0) 
 
 
 def shifted(x: Value, axis: int, distance: int, fill: float = 0) -> Value:
-    """Moves the elements `distance` places along `axis`, and puts `fill` in those that they leave."""
+    """Moves the elements `distance` places along `axis`, and puts `fill` where they leave."""
     i = dims.indices(x.shape)
     source = i[axis] - distance
     inside = source if distance > 0 else x.shape[axis] - 1 - source

@@ -7,7 +7,8 @@ from support.optest import Case, given, uniform
 from support.programs import Program, bridged
 
 ORACLES = {
-    name: getattr(np, f"arc{name[1:]}") for name in ("atan", "asin", "acos", "asinh", "acosh", "atanh")
+    name: getattr(np, f"arc{name[1:]}")
+    for name in ("atan", "asin", "acos", "asinh", "acosh", "atanh")
 }
 EDGES = [0, -0.0, 1, -1, 3, np.inf, -np.inf, np.nan]
 
