@@ -43,7 +43,9 @@ class _Ordering:
                 self.writers[buffer].append(i)
             for buffer in dict.fromkeys(step.reads):
                 self.readers[buffer].append(i)
-        checks = [i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"]
+        checks = [
+            i for i, s in enumerate(self.steps) if isinstance(s, Call) and s.kernel == "check"
+        ]
         self.checks = checks if lowered.updates_await_checks else []
         self._may_write_inputs = heeds_checks if checks else lambda _: True
         self.in_place = {n: old for n, old in lowered.updates.items() if self._can_update(n, old)}

@@ -34,7 +34,9 @@ def hiding(visible: Value, dtype: DType) -> Masking:
     return Masking(ir.where(visible | is_blind, zeros, _LOWEST_BIAS[dtype]).astype(dtype), is_blind)
 
 
-def adding(mask: Value, largest_score: Value, gain: float, summed_in: DType, dtype: DType) -> Masking:
+def adding(
+    mask: Value, largest_score: Value, gain: float, summed_in: DType, dtype: DType
+) -> Masking:
     """Returns a bias with the mask's softmax, whose rows reach up to 0 and not very far down.
 
     A row's sums are multiples of about `spacing`. Where that is large beside the scores, they are

@@ -51,7 +51,7 @@ bool Binding::run(const std::vector<void*>& inputs, const std::vector<void*>& ou
   relay_in();
 
   Context& context = stream_.context;
-  context.verdict = checked_steps_ ? stream_.verdict.on_device() : nullptr;
+  context.verdict = checked_steps_ ? stream_.verdict.open() : nullptr;
   cudaGraphExec_t recording = nullptr;
   if ((context.timed = seconds)) {
     stream_.finish();
@@ -142,16 +142,9 @@ std::vector<void*> Binding::addresses_of(Home home, size_t count) const {
   return addresses;
 }
 
-// Says whether relaying a slot out after a failed check could spoil an input. That includes an
-// output in an input's memory, as a cache is that grows in place.
-bool Binding::holds_input(const Slot& slot) const {
-  const auto is_there = [&](const Slot& other) { return other.is_read && other.host == slot.host; };
-  return slot.is_read || (checked_steps_ && std::any_of(slots_.begin(), slots_.end(), is_there));
-}
-
 void Binding::relay_in() {
   for (const Slot& slot : slots_) {
-    if (slot.used == slot.own || !holds_input(slot)) continue;
+    if (!slot.is_read || slot.used == slot.own) continue;
     slot.own ? stream_.context.copy(slot.used, slot.own, slot.bytes, cudaMemcpyDeviceToDevice)
              : stream_.upload(slot.used, slot.host, slot.bytes);
   }
@@ -172,12 +165,11 @@ void Binding::relay_out() {
 // A launch may need memory too, since CUDA loads a kernel's code when it is first used. None can be
 // freed during a capture.
 void Binding::enqueue(bool is_captured, double* seconds) {
-  if (checked_steps_) stream_.verdict.clear();
   for (size_t step = 0; step < instance_.plan().steps.size(); ++step) {
     const auto work = [&] { instance_.run_steps(step, step + 1, seconds); };
     stream_.context.step = step;
     is_captured ? work() : residence_.with_room(work);
-    if (step + 1 == checked_steps_) stream_.verdict.send(is_captured);
+    if (step + 1 == checked_steps_) stream_.verdict.close(is_captured);
     launched_steps_ = step + 1;
   }
 }
@@ -202,7 +194,7 @@ std::optional<Verdict::Failure> Binding::launch(cudaGraphExec_t recording, doubl
       enqueue(false, seconds);
     }
     relay_out();
-    return checked_steps_ ? stream_.verdict.receive() : std::nullopt;
+    return checked_steps_ ? stream_.verdict.await() : std::nullopt;
   } catch (const std::exception& error) {
     // The schedule puts every update after the last check, except in a loop's iteration.
     if (!updates_mirror || launched_steps_ < checked_steps_) throw;

@@ -40,7 +40,6 @@ class Binding {
   std::byte* place_in_arena();
   std::vector<std::byte*> place_apart();
   std::vector<void*> addresses_of(Buffer::Home home, size_t count) const;
-  bool holds_input(const Slot& slot) const;
   void relay_in();
   void relay_out();
   void enqueue(bool is_captured, double* seconds);

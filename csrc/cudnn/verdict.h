@@ -1,6 +1,8 @@
 // Lets the GPU decide whether a run goes on. The first check that fails writes the verdict, and
 // each kernel of ours reads it before anything else. The libraries' kernels run regardless, but
 // they follow no indices, and the schedule lets none of them write an input.
+//
+// That check also writes its finding to pinned memory, so a run that passes sends the host nothing.
 #pragma once
 
 #include <optional>
@@ -19,26 +21,28 @@ class Verdict {
 
   explicit Verdict(const Context& context);
 
-  void* on_device() const { return on_device_.data(); }
-
-  // These two are enqueued before a run's first check and after its last.
-  void clear() const;
-  void send(bool is_captured) const;
-
-  // Waits for what was sent. It waits for the steps after that only if a check has failed.
-  std::optional<Failure> receive() const;
+  // Returns the device's copy, clear of any earlier failure. No check may be in flight.
+  void* open() const;
+  // Marks the place in the stream that follows a run's last check.
+  void close(bool is_captured) const;
+  // Waits for that place, and not for the steps after it.
+  std::optional<Failure> await() const;
 
  private:
   // This is `Verdict` in bridge/codegen/cuda/prelude.cuh.
   struct Words {
-    int32_t failed_step;  // counted from 1, or else 0
+    int64_t failed_step;  // counted from 1, or else 0
     int64_t culprit;
+    Words* on_host;
   };
 
+  Words& on_host() const { return *reinterpret_cast<Words*>(pinned_.data()); }
+  void clear() const;
+
   const Context& context_;
-  const Owned<cudaEvent_t, cudaEventDestroy> arrival_;
+  const Owned<cudaEvent_t, cudaEventDestroy> closed_;
   DeviceMemory on_device_;
-  PinnedMemory on_host_;
+  PinnedMemory pinned_;
 };
 
 }  // namespace bridge::gpu

@@ -56,11 +56,8 @@ def fused_attention(node: Node, layout: Format) -> Request | None:
 def absorbed(node: Node, layout: Format) -> Request:
     """Takes the operands as cuDNN's gradient does, so they share their memory."""
     given = dict(zip(absorbed_grad.input_names, node.operands, strict=True))
-    (batch, heads, queries, width), values, bias = (
-        given["query"].shape,
-        given["values"],
-        given["bias"],
-    )
+    batch, heads, queries, width = given["query"].shape
+    values, bias = given["values"], given["bias"]
     keys, inputs = values.shape[2], {name: _operand(name, x) for name, x in given.items()}
     sizes = {
         "heads": heads,

@@ -56,8 +56,8 @@ class GpuBackend(Backend):
         return super().load(plan, kernels)
 
     def heeds_checks(self, step: Step) -> bool:
-        """Trusts loops and the kernels that update a table or a cache. Others may call a library."""
-        return isinstance(step, LoopKernel) or step.kernel in ("scatter_rows", "append")
+        """Trusts loops and the kernel that updates a table's rows. Others may call a library."""
+        return isinstance(step, LoopKernel) or step.kernel == "scatter_rows"
 
     def compile_loop(self, kernel: LoopKernel) -> Call:
         text, buffers, parameters, blocks, threads = render(kernel)

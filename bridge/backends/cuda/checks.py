@@ -12,5 +12,5 @@ from .support import Format, supports
 def check(node: Node, layout: Format) -> Request:
     request = BUILTIN.request(node)
     assert request
-    call = "if (threadIdx.x == 0 && *failed) *verdict = {int32(round), *culprit}"
+    call = "if (threadIdx.x == 0 && *failed) verdict->fail(round, *culprit)"
     return handwritten(request, "", call, {}, [1])

@@ -16,8 +16,13 @@ constexpr int kWarp = 32;
 
 // Says which of a run's checks has failed, if any. See csrc/cudnn/verdict.h.
 struct Verdict {
-  int32 failed_step;
-  int64 culprit;
+  int64 failed_step, culprit;
+  Verdict* on_host;
+
+  __device__ void fail(int64 step, int64 value) {
+    failed_step = on_host->failed_step = step;
+    on_host->culprit = value;
+  }
 };
 
 __device__ inline int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -102,7 +102,7 @@ def test_the_gpu_decides_on_the_updates_of_a_step_that_is_launched_whole(gpu, ba
         gpu.library.cudaStreamSynchronize(None)
         before = counts()
         compiled.run([*state, x, np.arange(4)])
-        assert tuple(counts() - before) == (1, 1, 4 if is_kept else 4 + 3 * x.nbytes)
+        assert tuple(counts() - before) == (1, 1, 0 if is_kept else 3 * x.nbytes)
         gpu.library.cudaStreamSynchronize(None)
         assert (counts() - before)[1] == 1 + is_kept  # the caller has not waited for the updates
         for label, message in failures.items():

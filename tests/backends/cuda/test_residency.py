@@ -18,8 +18,8 @@ from support.graphs import assert_close
 from support.programs import Program, bridged
 
 ROWS, WIDTH, CLASSES, WARM = 8, 32, 10, 6
-BATCH = ROWS * WIDTH * 4 + ROWS * 8  # bytes, like the next three
-WEIGHT, LOSS, CHECK = WIDTH * WIDTH * 4, 4, 4
+BATCH = ROWS * WIDTH * 4 + ROWS * 8  # bytes, like the next two
+WEIGHT, LOSS = WIDTH * WIDTH * 4, 4
 MEMORY_ERROR = 2  # CUDA's code
 
 
@@ -79,11 +79,11 @@ def test_a_warm_step_copies_its_batch_and_its_loss(traffic):
     def scenario(is_on):
         trainer = Trainer().step(WARM)
         for _ in range(3):
-            assert traffic(trainer.step) == (BATCH, LOSS + CHECK, 1) or not is_on
+            assert traffic(trainer.step) == (BATCH, LOSS, 1) or not is_on
         if is_on:  # a read leaves the GPU's copy current, and a write does not
             assert [traffic(trainer.weight.numpy)[1] for _ in range(2)] == [WEIGHT, 0]
             trainer.weight.set_value(trainer.weight.numpy())
-            assert traffic(trainer.step) == (BATCH + WEIGHT, LOSS + CHECK, 1)
+            assert traffic(trainer.step) == (BATCH + WEIGHT, LOSS, 1)
         else:
             trainer.step()
         return trainer.state()
@@ -245,7 +245,7 @@ def test_the_executor_keeps_its_state_on_the_gpu(traffic, either_ir, eager):
 
     def train(session, is_on):
         losses = [session.run() for _ in range(WARM)]
-        assert traffic(session.run) == (BATCH, LOSS + CHECK, 1) or not is_on
+        assert traffic(session.run) == (BATCH, LOSS, 1) or not is_on
         if is_on:  # Paddle's own run would leave the state in no defined condition
             with pytest.raises(ValueError, match="but got 77"):
                 session.run(y=np.full(ROWS, 77))
@@ -270,7 +270,7 @@ def test_to_static_keeps_its_saved_activations_on_the_gpu(traffic, eager):
         logits, weights = ROWS * CLASSES * 4, (WIDTH + 1) * (WIDTH + CLASSES) * 4
         split = 8  # the number of the backward graph
         if is_on and eager:
-            assert (up, down, replays) == (BATCH, LOSS + CHECK + split, 4)
+            assert (up, down, replays) == (BATCH, LOSS + split, 4)
         elif is_on:
             assert (up, down) == (ROWS * WIDTH * 4 + logits + weights, logits + weights + split)
         return trainer.state()
@@ -298,36 +298,10 @@ def test_a_decoding_step_copies_a_token_and_its_logits(traffic, grows):
         with paddle.no_grad():
             counts = [traffic(step) for _ in range(WARM + 3)]
         for up, down, _ in counts[WARM:] * is_on:  # a token that repeats is there already
-            assert up in (0, 8) and down == CLASSES * 4 + CHECK
+            assert up in (0, 8) and down == CLASSES * 4
         return scores, cache
 
     same_as_paddle(scenario)
-
-
-def test_a_bad_token_leaves_a_relayed_cache_as_it_was(gpu):
-    def scenario(_):
-        table, cache = nn.Embedding(CLASSES, WIDTH), dygraph.tensor(1, 40, WIDTH)
-
-        def step(token):
-            with dygraph.ignoring_costs():
-                ids = paddle.to_tensor([[token]]).abs()  # so only the GPU can check it
-            grown = paddle.concat([cache, table(ids)], 1)
-            (grown.tanh() * 2 + 1).exp().log1p().sum().numpy()
-            return grown
-
-        with paddle.no_grad():
-            for token in range(WARM):
-                cache = step(token)
-            with pytest.raises(ValueError, match=str(10 * CLASSES)):
-                step(10 * CLASSES)
-            return cache, step(1)
-
-    device = GpuBackend(Settings(), 1).device
-    device.separates_buffers = True  # which relays every tensor
-    try:
-        assert "concat" in same_as_paddle(scenario).ran
-    finally:
-        device.separates_buffers = False
 
 
 def test_positions_are_made_on_the_gpu(traffic):

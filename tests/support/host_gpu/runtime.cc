@@ -32,8 +32,8 @@ bool capture_fails = false;
 size_t bytes_uploaded = 0, bytes_downloaded = 0;
 size_t bytes_allocated = 0;  // of device memory, at present
 size_t graph_launches = 0;
-size_t waits = 0;            // of the host, for work that had not run
-size_t contexts = 0;         // has a bit for each GPU on which one has been made
+size_t waits = 0;     // of the host, for work that had not run
+size_t contexts = 0;  // has a bit for each GPU on which one has been made
 }
 
 namespace {
@@ -242,7 +242,6 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   const auto copy = [=] {
     if (was_pinned && !holds(pinned, up ? from : to, bytes)) abort();  // it has been freed
     if (moves) memcpy(to, from, bytes);
-    if (!moves && down) memset(to, 0, std::min(bytes, kGuard));  // so that checks pass
   };
   return add_task({copy, up * bytes, down * bytes}), cudaSuccess;
 }

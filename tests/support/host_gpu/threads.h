@@ -7,7 +7,7 @@
 #define __shared__ static
 #define __launch_bounds__(threads)
 
-#define MATH(name, parameters, arguments)                                        \
+#define MATH(name, parameters, arguments)                                          \
   inline float name##f parameters(float) { return __builtin_##name##f arguments; } \
   inline float name parameters(float) { return __builtin_##name##f arguments; }    \
   inline double name parameters(double) { return __builtin_##name arguments; }
@@ -17,8 +17,9 @@
 #define BINARY(name) MATH(name, OF_TWO, (x, y))
 
 namespace math {  // in which they do not take the place of the C library's
-UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
-UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(atan) BINARY(copysign) BINARY(fmod) BINARY(pow)
+UNARY(fabs)
+UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos) UNARY(floor)
+    UNARY(ceil) UNARY(rint) UNARY(atan) BINARY(copysign) BINARY(fmod) BINARY(pow)
 }
 using namespace math;
 
@@ -76,12 +77,14 @@ static void run_block() {
   while (threadIdx.x-- > 0) has_barriers ? start_thread() : body(arguments);
   while (waiting == blockDim.x) {
     waiting = 0;
-    for (threadIdx.x = blockDim.x; threadIdx.x-- > 0;) switch_stacks(&scheduler, threads[threadIdx.x]);
+    for (threadIdx.x = blockDim.x; threadIdx.x-- > 0;)
+      switch_stacks(&scheduler, threads[threadIdx.x]);
   }
   if (waiting > 0) fail("only some threads reached a barrier");
 }
 
-static void run_grid(void (*kernel)(const Word*), const Word* words, unsigned blocks, unsigned size) {
+static void run_grid(void (*kernel)(const Word*), const Word* words, unsigned blocks,
+                     unsigned size) {
   body = kernel, arguments = words, gridDim.x = blocks, blockDim.x = size;
   for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block();
 }
