@@ -29,8 +29,9 @@ def masks(*numbers):
 
 def check_attention(masked, cases, subtests, dtype="float32", oracle=None, **options):
     """Compares the result and the gradients of a loss that reads all rows. Returns the kernels."""
+    operated_in = "float32" if dtype == "float16" else dtype  # which Paddle's CPU ops refuse
 
-    def build(query, keys, values, dout, mask, stored=lambda x: x.astype(dtype)):
+    def build(query, keys, values, dout, mask, stored=lambda x: x.astype(dtype).astype(operated_in)):
         for x in query, keys, values:
             x.stop_gradient = False
         scores = stored(paddle.matmul(stored(query), stored(keys), transpose_y=True) * 0.25)
@@ -45,7 +46,7 @@ def check_attention(masked, cases, subtests, dtype="float32", oracle=None, **opt
         feeds = {label: feed | {"mask": np.float32(mask)} for label, mask in cases}
     first = next(iter(feeds.values()))
     program = Program(build, first)
-    stock = (Program(lambda **xs: build(**xs, stored=oracle), first) if oracle else program).start()
+    stock = (Program(lambda *xs: build(*xs, stored=oracle), first) if oracle else program).start()
     expected = {label: stock.run(**each) for label, each in feeds.items()}
     with bridged(device="gpu", **options) as activity:
         session = program.start()
@@ -98,8 +99,8 @@ def test_scores_that_survive_a_huge_mask_are_kept(gpu, cudnn):
     assert "cudnn.attention" in activity.kernels
 
 
-def filled(scores, hidden, fill=-1e4):
-    return paddle.where(hidden, paddle.full_like(scores, fill), scores)
+def filled(scores, hidden):
+    return paddle.where(hidden.expand(scores.shape), paddle.full(scores.shape, -1e4), scores)
 
 
 @pytest.mark.parametrize(
