@@ -13,7 +13,12 @@ from paddle_bridge import ir
 from paddle_bridge.ir import DType, Graph, Node, Origin, Value, dims, fused, views
 from paddle_bridge.ir.elementwise import CAST, SELECT, add, divide, multiply, subtract
 from paddle_bridge.ir.fused.absorbed import absorbed_grad
-from paddle_bridge.ir.fused.attention import attention, attention_grad, training_attention
+from paddle_bridge.ir.fused.attention import (
+    attention,
+    attention_grad,
+    for_each_head,
+    training_attention,
+)
 from paddle_bridge.ir.fused.tensor_cores import FlashOutputs, flash_attention, flash_attention_grad
 from paddle_bridge.ir.graph import Op
 from paddle_bridge.ir.memo import Recursion, Steps, each
@@ -132,7 +137,7 @@ class _Conversion:
         dout = (as_half(dout) or dout).astype(form.query.dtype).reshape(saved.out.shape)
         query, keys, values, bias = saved.out.node.inputs
         assert query and keys and values
-        keys, values = (_repeated(x, query.shape[1]) for x in (keys, values))
+        keys, values = (for_each_head(x, query) for x in (keys, values))
         grads = flash_attention_grad(query, keys, values, bias, *saved, dout, scale=form.scale)
         if not self._has_kernel(grads.dkeys.node):
             return {}
@@ -196,14 +201,8 @@ def _form_of(node: Node, narrows: bool, summed_in: DType) -> _Form | None:
         masking = hiding(with_one_batch_axis(_compact(visible)).astype(DType.bool), dtype)
     elif terms:
         total = with_one_batch_axis(sum(terms[1:], terms[0]))
-        longest_key = _repeated(_lengths(keys).max(2, keepdims=True), own.shape[1])
-        masking = adding(total, _lengths(own) * longest_key * abs(scale), gain, summed_in, dtype)
+        masking = adding(total, own, keys, scale=scale, gain=gain, summed_in=summed_in)
     return _Form(own, keys, values, masking, scale * gain)
-
-
-def _lengths(vectors: Value) -> Value:
-    wide = ir.widened(vectors)
-    return ir.sqrt((wide * wide).sum(3, keepdims=True))
 
 
 def _compact(x: Value) -> Value:
@@ -217,12 +216,6 @@ def _fewest_heads(keys: Value, values: Value) -> tuple[Value, Value]:
         if shared_keys and (shared_values := without_repeats(values, 1, times)):
             return shared_keys, shared_values
     return keys, values
-
-
-def _repeated(x: Value, heads: ir.Dim) -> Value:
-    batch, shared, *matrix = x.shape
-    copies = ir.unsqueeze(x, 2).broadcast_to((batch, shared, heads // shared, *matrix))
-    return copies.reshape((batch, heads, *matrix))
 
 
 class _Roundings(NamedTuple):

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from paddle_bridge import ir
 from paddle_bridge.ir import DType, Value, views
 from paddle_bridge.ir.elementwise import CAST, SELECT, bit_and
+from paddle_bridge.ir.fused.absorbed import largest_product
 
 from .factors import number_in
 
 # cuDNN gives NaN for a bias near float32's lowest. These hide a score just as well.
 _LOWEST_BIAS = {DType.bfloat16: -(2.0**40), DType.float16: -65504.0}
-_EPSILON = {DType.float32: 2.0**-23, DType.bfloat16: 2.0**-7, DType.float16: 2.0**-10}
-_LOOSENESS = 4  # of a bound on the scores, as queries and keys are far from parallel
+# Only the rows whose mask absorbs the first of these, and not the second, are worth measuring.
+_SMALL_SCORE, _IMPOSSIBLE_SCORE = 0.25, 2.0**40
 _HIDING_FILL = -9984.0  # the mildest usual mask, -1e4, in bfloat16
 _HIDING_SCORE = -1000.0  # what a temperature must leave of that
 _ABSORBING_FILL = -1e30
@@ -35,19 +36,25 @@ def hiding(visible: Value, dtype: DType) -> Masking:
 
 
 def adding(
-    mask: Value, largest_score: Value, gain: float, summed_in: DType, dtype: DType
+    mask: Value, query: Value, keys: Value, *, scale: float, gain: float, summed_in: DType
 ) -> Masking:
     """Returns a bias with the mask's softmax, whose rows reach up to 0 and not very far down.
 
-    A row's sums are multiples of about `spacing`. Where that is large beside the scores, they are
-    dropped, and otherwise kept whole. Either way each is within a few roundings of Paddle's.
+    If even a row's largest term absorbs all its scores, they are dropped, as Paddle's sum drops
+    them. Otherwise they are kept whole, and differ from Paddle's by that sum's rounding.
     """
     mask = ir.widened(mask.astype(summed_in))
     top = mask.max(3, keepdims=True)
     relative = ir.where(ir.equal(mask, top), 0, mask - top) * gain
-    spacing = ir.absolute(top) * _EPSILON[summed_in]
-    is_absorbed = (spacing >= 1) & (largest_score <= spacing * _LOOSENESS)
-    return Masking(ir.maximum(relative, _LOWEST_BIAS[dtype]).astype(dtype), None, is_absorbed)
+    bias = ir.maximum(relative, _LOWEST_BIAS[query.dtype]).astype(query.dtype)
+    size = ir.absolute(top).broadcast_to((*query.shape[:3], 1))
+
+    def absorbs(score: Value | float) -> Value:
+        return ir.equal(ir.widened((size - score).astype(summed_in)), size)
+
+    is_huge = absorbs(_SMALL_SCORE)
+    largest = largest_product(query, keys, is_huge & ~absorbs(_IMPOSSIBLE_SCORE)) * abs(scale)
+    return Masking(bias, is_absorbed=is_huge & absorbs(largest))
 
 
 def only_hides(mask: Value, gain: float) -> bool:

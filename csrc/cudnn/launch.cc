@@ -51,7 +51,8 @@ namespace {
 
 const Registered<Launch> loop("loop"), argsort("argsort"), scatter_rows("scatter_rows"), ctc("ctc"),
     append("append"), roi_align("roi_align"), roi_align_grad("roi_align_grad"), nms("nms"),
-    multiclass_nms("multiclass_nms"), proposals("proposals"), absorbed_grad("absorbed_grad");
+    multiclass_nms("multiclass_nms"), proposals("proposals"), absorbed_grad("absorbed_grad"),
+    largest_product("largest_product");
 
 }  // namespace
 }  // namespace bridge::gpu

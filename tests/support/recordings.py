@@ -156,7 +156,7 @@ def of_gpu_paths():
     padding[0, ..., 30:] = padding[1] = np.finfo("float32").min  # the second is all padding
     causal = np.triu(np.full((21, 37), -np.inf, "float32"), 1)
     is_seen = np.tri(70, dtype=bool) & (np.arange(70) >= np.reshape([66, 3], (2, 1, 1, 1)))
-    left_padded = np.where(is_seen, 0, np.finfo("float32").min).astype("float32")
+    left_padded = np.where(is_seen, 0, -1e9).astype("float32")
     images, wide = [(4, 8, 9, 7)] * 2, [(3, 5, 40, 41)] * 2
     ties = rng.choice(np.array([0, 1, 2, np.nan, -np.inf], "float32"), (3, 1500))
     with_nan = rng.standard_normal((2, 8, 9, 9), "float32")

@@ -1,5 +1,6 @@
-// Computes the absorbed queries' share of the keys' gradient, which bridge/ir/fused/absorbed.py
-// defines. A block has a tile of one head's keys, and visits only the range of such queries.
+// Implements the ops of bridge/ir/fused/absorbed.py, which skip the queries that are not flagged.
+// The bias and the operands with an element for each query are row-major. The rest have the heads
+// of a position side by side.
 
 // A block's threads form a square, and each has every kSide-th row and column of a product.
 constexpr int kSide = 16, kSquare = kSide * kSide, kTile = 64, kOwnRows = kTile / kSide;
@@ -34,8 +35,46 @@ __device__ void add_product(float (&sums)[kOwnRows][kOwnColumns], int terms, Lef
   }
 }
 
-// The bias and the two operands with an element for each query are row-major. The rest have the
-// heads of a position side by side.
+// A block has a tile of one head's queries.
+template <float (*kWiden)(uint32), int kWidth>
+__device__ void largest_product(const uint16* query, const uint16* keys, const bool* is_wanted,
+                                float* largest, int64 heads, int64 key_heads, int64 queries,
+                                int64 length) {
+  const int64 tiles = (queries + kTile - 1) / kTile, first_query = blockIdx.x % tiles * kTile;
+  const int64 batch = blockIdx.x / tiles / heads, head = blockIdx.x / tiles % heads;
+  const int64 first_flag = blockIdx.x / tiles * queries + first_query;
+  const int rows = minimum<int64>(queries - first_query, kTile);
+  const auto counts = [&](int i) { return i < rows && is_wanted[first_flag + i]; };
+  const auto larger = [](float a, float b) { return maximum(a, b); };
+  const bool has_work = across_lanes<kSquare, kSquare, 1>(float(counts(threadIdx.x)), larger);
+
+  query += ((batch * queries + first_query) * heads + head) * kWidth;
+  keys += (batch * length * key_heads + head / (heads / key_heads)) * kWidth;
+  const auto of_query = [&](int i, int f) {
+    return counts(i) && f < kWidth ? kWiden(query[i * heads * kWidth + f]) : 0.f;
+  };
+  float found[kOwnRows] = {};
+  for (int64 first = 0; has_work && first < length; first += kTile) {
+    float sums[kOwnRows][kOwnRows] = {};
+    add_product(sums, kWidth, of_query, [&](int f, int j) {
+      if (first + j >= length || f >= kWidth) return 0.f;
+      return kWiden(keys[(first + j) * key_heads * kWidth + f]);
+    });
+#pragma unroll
+    for (int k = 0; k < kOwnRows * kOwnRows; ++k) {
+      found[k / kOwnRows] = maximum(found[k / kOwnRows], fabsf(sums[k / kOwnRows][k % kOwnRows]));
+    }
+  }
+
+#pragma unroll
+  for (int k = 0; k < kOwnRows; ++k) {
+    const int i = threadIdx.x / kSide + k * kSide;
+    const float of_row = across_lanes<kSquare, kSide, 1>(found[k], larger);
+    if (threadIdx.x % kSide == 0 && i < rows) largest[first_flag + i] = counts(i) ? of_row : 0;
+  }
+}
+
+// A block has a tile of one head's keys, and visits only the range of the absorbed queries.
 template <float (*kWiden)(uint32), int kQueryWidth, int kValueWidth>
 __device__ void absorbed_grad(const uint16* query, const bool* is_absorbed, const uint16* values,
                               const uint16* bias, const uint16* out, const float* log_sum_exp,

@@ -2,7 +2,7 @@
 
 from paddle_bridge.codegen.cuda.scalars import literal
 from paddle_bridge.ir import Dim, DType, Node, Value, dims
-from paddle_bridge.ir.fused.absorbed import absorbed_grad
+from paddle_bridge.ir.fused.absorbed import absorbed_grad, largest_product
 from paddle_bridge.ir.fused.tensor_cores import flash_attention, flash_attention_grad
 from paddle_bridge.lowering.library import Operand, Request, heads_side_by_side, row_major
 
@@ -11,11 +11,12 @@ from .support import Format, dense_and_aligned, supports
 
 _AMPERE, _HOPPER = 8, 9
 _KEYS_IN_TILE, _FIRST_VERSION_THAT_MASKS_HALF_A_TILE = 128, 92600
-_KEYS_OF_A_BLOCK = 64  # in `attention.cuh`
+_ROWS_OF_A_BLOCK = 64  # `kTile` in `attention.cuh`
+_ROW_MAJOR = {"bias", "log_sum_exp", "is_absorbed", "is_wanted", "largest"}
 
 
 def _operand(name: str, value: Value) -> Operand:
-    order = row_major if name in ("bias", "log_sum_exp", "is_absorbed") else heads_side_by_side
+    order = row_major if name in _ROW_MAJOR else heads_side_by_side
     return dense_and_aligned(value, order)
 
 
@@ -52,6 +53,23 @@ def fused_attention(node: Node, layout: Format) -> Request | None:
     )
 
 
+@supports(largest_product)
+def largest(node: Node, layout: Format) -> Request:
+    given = dict(zip(largest_product.input_names, node.operands, strict=True))
+    batch, heads, queries, width = given["query"].shape
+    _, key_heads, length, _ = given["keys"].shape
+    inputs = {name: _operand(name, x) for name, x in given.items()}
+    sizes = {"heads": heads, "key_heads": key_heads, "queries": queries, "length": length}
+    return handwritten(
+        Request("largest_product", inputs, {"largest": _operand("largest", node.out)}),
+        "attention",
+        f"largest_product<from_{given['query'].dtype}, {width}>"
+        f"({', '.join([*inputs, 'largest', *sizes])})",
+        sizes,
+        [batch * heads * dims.ceil_div(queries, _ROWS_OF_A_BLOCK)],
+    )
+
+
 @supports(absorbed_grad)
 def absorbed(node: Node, layout: Format) -> Request:
     """Takes the operands as cuDNN's gradient does, so they share their memory."""
@@ -72,5 +90,5 @@ def absorbed(node: Node, layout: Format) -> Request:
         f"absorbed_grad<from_{values.dtype}, {width}, {values.shape[3]}>"
         f"({', '.join([*inputs, 'dkeys', *sizes])}, {literal(node.attrs['scale'], DType.float32)})",
         sizes,
-        [batch * heads * dims.ceil_div(keys, _KEYS_OF_A_BLOCK)],
+        [batch * heads * dims.ceil_div(keys, _ROWS_OF_A_BLOCK)],
     )

@@ -1,13 +1,21 @@
-"""Defines what `flash_attention_grad` misses of the queries whose scores a huge mask absorbs.
+"""Defines the ops for the queries whose scores vanish in their sum with a huge mask.
 
-The kernels get zeros for those queries, which is right for every result but the keys' gradient.
+`flash_attention` gets zeros for those, which is right for every result but the keys' gradient.
 """
 
 from paddle_bridge.ir import elementwise, views
 from paddle_bridge.ir.fused_op import fused_op
 from paddle_bridge.ir.graph import Value
 
+from .attention import for_each_head
 from .linear import matmul
+
+
+@fused_op
+def largest_product(query: Value, keys: Value, is_wanted: Value) -> Value:
+    """Returns the largest magnitude of each wanted query's products with the keys, or else 0."""
+    products = matmul(query, views.swap_last_axes(for_each_head(keys, query)))
+    return elementwise.where(is_wanted, elementwise.absolute(products).max(-1, keepdims=True), 0)
 
 
 @fused_op

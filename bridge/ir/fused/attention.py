@@ -33,7 +33,7 @@ def attention(
     def stored(stage: str, x: Value) -> Value:
         return x.astype(dict(roundings).get(stage, x.dtype)).astype(x.dtype)
 
-    keys, values = (_for_each_head(x, query) for x in (keys, values))
+    keys, values = (for_each_head(x, query) for x in (keys, values))
     scores = stored("scaled", stored("product", matmul(query, keys)) * scale)
     scores = scores if visible is None else elementwise.where(visible, scores, 0)
     scores = stored("masked", scores if mask is None else scores + mask)
@@ -69,7 +69,7 @@ def training_attention(
     """
     scores = _scores(query, keys, bias, mask, visible, scale) * gain
     weights = softmax(scores, axis=-1)
-    out = matmul(_only(kept, weights * upscale), _for_each_head(values, query))
+    out = matmul(_only(kept, weights * upscale), for_each_head(values, query))
     return AttentionOutputs(out.astype(query.dtype), log_sum_exp(scores, -1), weights)
 
 
@@ -104,7 +104,7 @@ def attention_grad(
     kernel do that a part of a row at a time.
     """
     weights = weights or softmax(_scores(query, keys, bias, mask, visible, scale) * gain, axis=-1)
-    keys, values = (_for_each_head(x, query) for x in (keys, values))
+    keys, values = (for_each_head(x, query) for x in (keys, values))
     dweights = _only(kept, matmul(dout, views.swap_last_axes(values)) * upscale)
     dscores = softmax_grad(weights, views.with_shape(dweights, weights.shape), axis=-1)
     dproduct = _only(visible, dscores * (scale * gain))
@@ -123,7 +123,7 @@ def _scores(
     visible: Value | None,
     scale: float,
 ) -> Value:
-    product = matmul(query, views.swap_last_axes(_for_each_head(keys, query)))
+    product = matmul(query, views.swap_last_axes(for_each_head(keys, query)))
     scores = _only(visible, product * scale)
     for term in filter(None, (bias, mask)):
         scores = scores + elementwise.widened(term)
@@ -134,7 +134,8 @@ def _only(flags: Value | None, x: Value) -> Value:
     return x if flags is None else elementwise.where(flags.astype(DType.bool), x, 0)
 
 
-def _for_each_head(x: Value, query: Value) -> Value:
+def for_each_head(x: Value, query: Value) -> Value:
+    """Repeats shared keys or values, so that each head of the query has its own."""
     *batch, shared, rows, columns = x.shape
     heads = query.shape[-3]
     if shared == heads:

@@ -8,7 +8,7 @@ from paddle.nn import functional
 from paddle_bridge.backends.cuda.backend import GpuBackend
 from paddle_bridge.flags import Settings
 from paddle_bridge.ir import DType
-from paddle_bridge.ir.fused.absorbed import absorbed_grad
+from paddle_bridge.ir.fused.absorbed import absorbed_grad, largest_product
 from support.graphs import BFLOAT16_STEP, assert_close, check_compiled, kernels_of, trace, type_of
 from support.programs import Program, bridged
 
@@ -29,9 +29,11 @@ def masks(*numbers):
 
 def check_attention(masked, cases, subtests, dtype="float32", oracle=None, **options):
     """Compares the result and the gradients of a loss that reads all rows. Returns the kernels."""
-    operated_in = "float32" if dtype == "float16" else dtype  # which Paddle's CPU ops refuse
+    op_type = "float32" if dtype == "float16" else dtype  # as Paddle's CPU ops refuse float16
 
-    def build(query, keys, values, dout, mask, stored=lambda x: x.astype(dtype).astype(operated_in)):
+    def build(
+        query, keys, values, dout, mask, stored=lambda x: x.astype(dtype).astype(op_type)
+    ):
         for x in query, keys, values:
             x.stop_gradient = False
         scores = stored(paddle.matmul(stored(query), stored(keys), transpose_y=True) * 0.25)
@@ -85,17 +87,19 @@ def test_a_half_typed_model_may_add_its_mask_in_float32(gpu, cudnn, subtests):
     assert check_attention(wide, cases, subtests, "bfloat16", oracle) >= BOTH_WAYS
 
 
-def test_scores_that_survive_a_huge_mask_are_kept(gpu, cudnn):
+def test_a_huge_mask_drops_a_querys_scores_only_if_it_absorbs_them_all(gpu, cudnn):
     def build(query, keys, mask):
         scores = paddle.matmul(query, keys, transpose_y=True) + mask
         return functional.softmax(scores) @ keys
 
-    keys = np.float32(np.eye(LENGTH, 16) * 64)[None, None]
-    feed = {"query": keys, "keys": keys, "mask": np.full((1, 1, LENGTH, LENGTH), -1e9, "float32")}
+    keys = np.float32(np.eye(LENGTH, 16))[None, None]
+    query = keys * np.float32([8, 31, 33, 64, 128, 4096] * 2)[:, None]  # floats are 64 apart at 1e9
+    query[..., LENGTH // 2 :, -1] = 1e4  # which makes a query long, but adds to no score
+    feed = {"query": query, "keys": keys, "mask": np.full((1, 1, LENGTH, LENGTH), -1e9, "float32")}
     program = Program(build, feed)
     with bridged(device="gpu", precision="bf16") as activity:
         [actual] = program.start().run()
-    assert_close(actual, *program.start().run())
+    assert_close(actual, *program.start().run(), BFLOAT16_STEP)
     assert "cudnn.attention" in activity.kernels
 
 
@@ -128,7 +132,7 @@ def test_a_fill_is_fused_only_if_it_hides(gpu, cudnn, masked, is_fused, subtests
     ("dtype", "queries", "keys", "widths", "masks_of"),
     [(DType.bfloat16, 150, 70, (24, 8), (2, 1)), (DType.float16, 9, 5, (256, 256), (1, 2))],
 )
-def test_the_kernel_for_absorbed_queries(gpu, dtype, queries, keys, widths, masks_of):
+def test_the_kernels_for_absorbed_queries(gpu, dtype, queries, keys, widths, masks_of):
     rng = np.random.default_rng(0)
 
     def drawn(*shape):
@@ -139,7 +143,13 @@ def test_the_kernel_for_absorbed_queries(gpu, dtype, queries, keys, widths, mask
     arrays = [drawn(*rows, widths[0]), is_absorbed, drawn(2, 2, keys, widths[1])]
     arrays += [drawn(*masks_of, queries, keys), drawn(*rows, widths[1])]
     arrays += [rng.standard_normal((*rows, 1), "float32"), drawn(*rows, widths[1])]
-    graph = trace(lambda *xs: absorbed_grad(*xs, scale=0.25), *map(type_of, arrays))
+    arrays.append(drawn(2, masks_of[1], keys, widths[0]))
+
+    def both(query, flags, *rest):
+        dkeys = absorbed_grad(query, flags, *rest[:-1], scale=0.25)
+        return dkeys, largest_product(query, rest[-1], flags)
+
+    graph = trace(both, *map(type_of, arrays))
     compiled = GpuBackend(Settings(), 1).compile(graph)
-    assert "absorbed_grad" in kernels_of(compiled)
+    assert {"absorbed_grad", "largest_product"} <= set(kernels_of(compiled))
     check_compiled(compiled, graph, arrays)
