@@ -31,6 +31,7 @@ _ADVICE = {
         r"small part": "Build the whole tensor at once, with concat, where or scatter.",
         r"out of range": "Check the indices and labels that reach this line.",
         r"lacks the memory": "Use a smaller batch, or give the process more memory.",
+        r"its device failed": "On a GPU, the warning on stderr names the fault. Check nvidia-smi.",
         r"control flow|^inside ": "Write the branch with paddle.where; docs/loops.md covers loops.",
         r"Paddle's interpreter": "Feed and fetch less, or give each call a larger batch.",
         r"": "Avoid this case of the op, or write it with ops that docs/ops.md lists.",
