@@ -112,7 +112,8 @@ def test_half_types(gpu, dtype, subtests):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_types_reach_the_libraries_unwidened(gpu, cudnn, dtype, subtests):
     for compiled in replay(gpu, recordings.of_half_types(dtype), "fp32", subtests):
-        calls = (operands for kernel, operands, *_ in compiled.plan.steps if kernel != "loop")
+        libraries = "cudnn.", "cublas."
+        calls = (xs for kernel, xs, *_ in compiled.plan.steps if kernel.startswith(libraries))
         assert {t for call in calls for name, _, t, *_ in call if name != "log_sum_exp"} == {dtype}
 
 
