@@ -23,7 +23,7 @@ NARROW_INDEX_LIMIT = 1 << 30  # with room to step past the end
 
 
 def kernel_text(threads: int, parameters: Sequence[str], body: Sequence[str]) -> str:
-    """Returns a kernel that takes the run's verdict first, and does nothing after a failed check."""
+    """Returns a kernel that takes the verdict first, and does nothing after a failed check."""
     head = f'extern "C" __global__ void __launch_bounds__({threads}) {SYMBOL_NAME}'
     arguments = ", ".join(["Verdict* verdict", *parameters])
     lines = ["if (verdict && verdict->failed_step) return;", *body]

@@ -31,9 +31,7 @@ def check_attention(masked, cases, subtests, dtype="float32", oracle=None, **opt
     """Compares the result and the gradients of a loss that reads all rows. Returns the kernels."""
     op_type = "float32" if dtype == "float16" else dtype  # as Paddle's CPU ops refuse float16
 
-    def build(
-        query, keys, values, dout, mask, stored=lambda x: x.astype(dtype).astype(op_type)
-    ):
+    def build(query, keys, values, dout, mask, stored=lambda x: x.astype(dtype).astype(op_type)):
         for x in query, keys, values:
             x.stop_gradient = False
         scores = stored(paddle.matmul(stored(query), stored(keys), transpose_y=True) * 0.25)
