@@ -75,14 +75,19 @@ def scale(x: Value, scale: Value, *, bias: Number, bias_after_scale: bool) -> Va
     return x * factor + bias if bias_after_scale else (x + bias) * factor
 
 
+def _higher_rank_first(x: Value, y: Value) -> tuple[Value, Value]:
+    """Orders the operands as Paddle's kernels do, which decides a tie between 0.0 and -0.0."""
+    return (y, x) if x.rank < y.rank else (x, y)
+
+
 @translates("maximum")
 def maximum(x: Value, y: Value) -> Value:
-    return ir.maximum(x, y)
+    return ir.maximum(*_higher_rank_first(x, y))
 
 
 @translates("minimum")
 def minimum(x: Value, y: Value) -> Value:
-    return ir.minimum(x, y)
+    return ir.minimum(*_higher_rank_first(x, y))
 
 
 def _share(wins: Value, tie: Value, gradient: Value) -> Value:
@@ -104,6 +109,7 @@ def minimum_grad(x: Value, y: Value, out_grad: Value) -> Outputs:
 def fmax(x: Value, y: Value) -> Value:
     """Returns the maximum, where a number beats NaN."""
     require(x.dtype.is_float, "Paddle compares integers as floats")
+    x, y = _higher_rank_first(x, y)
     return ir.where((x > y) | ir.is_nan(y), x, y)
 
 

@@ -95,6 +95,15 @@ def test_the_sign_of_a_zero_is_kept(name, zeros):
     assert np.signbit(ours).tolist() == np.signbit(theirs).tolist()
 
 
+def test_a_tie_between_zeros_goes_to_the_operand_that_paddle_picks():
+    def reciprocals(x, y):
+        pairs = [(x, y), (y, x), (x[0], y), (y, x[0]), (x[0, 0], y)]
+        extremes = (paddle.maximum, paddle.minimum, paddle.fmax, paddle.fmin)
+        return [1 / extreme(*pair) for extreme in extremes for pair in pairs]
+
+    assert_same(reciprocals, [[0.0, -0.0]] * 2, [[0.0, 0.0], [-0.0, -0.0]])
+
+
 @pytest.mark.parametrize("exponent", [0.5, -0.5, 2.5])
 def test_a_fractional_power_of_infinity(exponent):
     assert_same(lambda x: x.pow(exponent), [np.inf, -np.inf, -1, 4])
