@@ -62,7 +62,7 @@ def rms_norm_of_rows(x: Value, scale: Value, *, epsilon: float) -> Outputs:
     return rms_norm(x, scale, normalized_shape=(), epsilon=epsilon)
 
 
-def _found_at(x: Value, positions: Value, axis: int, keepdim: bool) -> Outputs:
+def _values_and_indices(x: Value, positions: Value, axis: int, keepdim: bool) -> Outputs:
     shape = [n for a, n in enumerate(positions.shape) if keepdim or a != x.axis(axis)]
     values = ir.gather(x, positions, axis)
     return {"values": values.reshape(shape), "indices": positions.reshape(shape)}
@@ -71,19 +71,24 @@ def _found_at(x: Value, positions: Value, axis: int, keepdim: bool) -> Outputs:
 @translates("max_with_index")
 def max_with_index(x: Value, *, dim: int, keepdim: bool, flatten: bool) -> Outputs:
     require(not flatten, "it flattens its operand")
-    return _found_at(x, argmax(x, axis=dim, keepdims=True, flatten=False, dtype=None), dim, keepdim)
+    positions = argmax(x, axis=dim, keepdims=True, flatten=False, dtype=None)
+    return _values_and_indices(x, positions, dim, keepdim)
 
 
 @translates("min_with_index")
 def min_with_index(x: Value, *, dim: int, keepdim: bool, flatten: bool) -> Outputs:
     require(not flatten, "it flattens its operand")
-    return _found_at(x, argmin(x, axis=dim, keepdims=True, flatten=False, dtype=None), dim, keepdim)
+    positions = argmin(x, axis=dim, keepdims=True, flatten=False, dtype=None)
+    return _values_and_indices(x, positions, dim, keepdim)
 
 
 def _attention(
     query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float = -1
 ) -> Value:
-    """Attends among `[batch, position, head, feature]`. A negative `scale` means the usual one."""
+    """Returns attention over operands of the shape `[batch, position, head, feature]`.
+
+    A negative `scale` stands for one over the root of the number of features.
+    """
     ir.expect(query.rank == key.rank == value.rank == 4, "attention needs four axes")
     batch, _, heads, width = query.shape
     if scale < 0:
@@ -106,18 +111,16 @@ def _attention(
     return ir.move_axis(matmul(fused.softmax(scores, axis=3), by_head(value)), 1, 2)
 
 
-_FLASH_SAVES, _EFFICIENT_SAVES = (
-    ("softmax", "softmax_lse", "seed_offset"),
-    ("logsumexp", "seed_and_offset"),
-)
+_FLASH_RESIDUALS = ("softmax", "softmax_lse", "seed_offset")
+_EFFICIENT_RESIDUALS = ("logsumexp", "seed_and_offset")
 
 
-def _unwritten(names: tuple[str, ...]) -> dict[str, Value]:
-    """Stands in for the results that only a GPU's gradient kernel reads."""
+def _placeholders(names: tuple[str, ...]) -> dict[str, Value]:
+    """Returns empty tensors for the results that only a GPU's gradient kernel reads."""
     return dict.fromkeys(names, ir.full([0], 0, DType.float32))
 
 
-@translates("flash_attn", private=_FLASH_SAVES)
+@translates("flash_attn", private=_FLASH_RESIDUALS)
 def flash_attn(
     q: Value,
     k: Value,
@@ -134,10 +137,10 @@ def flash_attn(
     require(not return_softmax, "it returns its weights")
     if causal:
         ir.assume_equal(q.shape[1], k.shape[1], "a causal mask needs as many queries as keys")
-    return {"out": _attention(q, k, v, attn_mask, causal), **_unwritten(_FLASH_SAVES)}
+    return {"out": _attention(q, k, v, attn_mask, causal), **_placeholders(_FLASH_RESIDUALS)}
 
 
-@translates("memory_efficient_attention", private=_EFFICIENT_SAVES)
+@translates("memory_efficient_attention", private=_EFFICIENT_RESIDUALS)
 def memory_efficient_attention(
     query: Value,
     key: Value,
@@ -153,4 +156,4 @@ def memory_efficient_attention(
 ) -> Outputs:
     require(is_test or not dropout_p, "its dropout needs a GPU's random numbers")
     output = _attention(query, key, value, bias, causal, scale)
-    return {"output": output, **_unwritten(_EFFICIENT_SAVES)}
+    return {"output": output, **_placeholders(_EFFICIENT_RESIDUALS)}

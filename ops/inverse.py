@@ -7,7 +7,7 @@ from paddle_bridge.ir import Value
 
 from .registry import Outputs, translates
 
-_HUGE = 2.0**28  # beside whose square 1 is lost, even in float64
+_HUGE = 2.0**28  # Above this, `x * x + 1` rounds to `x * x` even in float64.
 
 
 @translates("atan")
@@ -55,8 +55,8 @@ def acos_grad(x: Value, out_grad: Value) -> Value:
     return -asin_grad(x, out_grad)
 
 
-def _area(x: Value, excess: Value) -> Value:
-    """Returns `log(1 + excess)`, or its limit `log(2 * x)` where `excess` might overflow."""
+def _log1p_or_asymptote(x: Value, excess: Value) -> Value:
+    """Returns `log(1 + excess)`, or `log(2 * x)` where `x` is huge and `excess` may overflow."""
     is_huge = x > _HUGE
     logarithm = ir.log1p(ir.where(is_huge, x - 1, excess))
     return ir.where(is_huge, logarithm + math.log(2), logarithm)
@@ -65,7 +65,7 @@ def _area(x: Value, excess: Value) -> Value:
 @translates("asinh")
 def asinh(x: Value) -> Value:
     size = ir.absolute(x)
-    return ir.copysign(_area(size, size + x * x / (1 + ir.sqrt(1 + x * x))), x)
+    return ir.copysign(_log1p_or_asymptote(size, size + x * x / (1 + ir.sqrt(1 + x * x))), x)
 
 
 @translates("asinh_grad")
@@ -75,7 +75,7 @@ def asinh_grad(x: Value, out_grad: Value) -> Value:
 
 @translates("acosh")
 def acosh(x: Value) -> Value:
-    return _area(x, x - 1 + ir.sqrt(x - 1) * ir.sqrt(x + 1))
+    return _log1p_or_asymptote(x, x - 1 + ir.sqrt(x - 1) * ir.sqrt(x + 1))
 
 
 @translates("acosh_grad")

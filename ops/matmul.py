@@ -97,7 +97,7 @@ def _cross_axis(x: Value, axis: int) -> int:
     for axis, size in enumerate(x.shape):
         if size == 3:
             return axis
-        ir.assume_nonnegative((size - 3) * (size - 3) - 1, "")  # an open size must not be 3
+        ir.assume_nonnegative((size - 3) * (size - 3) - 1, "an open size must not be 3")
     raise Declined("no axis is known to have three elements")
 
 
@@ -107,11 +107,11 @@ def cross(x: Value, y: Value, *, axis: int) -> Value:
     shape = ir.replaced(x.shape, axis, 3)
     i = dims.indices(shape)
 
-    def turned(vectors: Value, steps: int) -> Value:
+    def rolled(vectors: Value, steps: int) -> Value:
         index = ir.replaced(i, axis, (i[axis] + steps) % 3)
         return ir.reindex(ir.with_shape(vectors, shape), shape, index)
 
-    return turned(x, 1) * turned(y, 2) - turned(x, 2) * turned(y, 1)
+    return rolled(x, 1) * rolled(y, 2) - rolled(x, 2) * rolled(y, 1)
 
 
 @translates("cross_grad")

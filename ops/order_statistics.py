@@ -8,7 +8,7 @@ from paddle_bridge.ir import Dim, DType, Shape, Value, dims
 from .reduction import nonempty_axes
 from .registry import Ints, Outputs, is_bug_compatible, require, translates
 
-MOST_PROBES = 16  # in a sequence of symbolic length
+MAX_PROBES = 16  # A symbolic length is guarded to need no more bisection steps than this.
 
 
 class _Rows:
@@ -30,6 +30,7 @@ class _Rows:
         return result.reshape(ir.replaced(self.values.shape, -1, count))
 
     def is_at(self, position: Value) -> Value:
+        """Returns a mask that is true at each row's `position`."""
         return ir.equal(ir.iota(self.values.shape, -1), self.columns(position))
 
     def restored(self, rows: Value) -> Value:
@@ -72,8 +73,8 @@ def median(x: Value, *, axis: Ints, keepdim: bool, mode: str) -> Outputs:
     out = ir.where(ir.equal(lower, upper), out, (out + ir.gather(values, upper, -1)) / 2)
     positions = ir.concat([lower, upper], -1).reshape([2 * nan.size])
     if is_bug_compatible():  # Paddle stores a NaN's position as if each row had only one
-        stray = ir.pad(ir.where(nan < length, nan, -1).reshape([nan.size]), [0], [nan.size], -1)
-        positions = ir.where(stray < 0, positions, stray)
+        misplaced = ir.pad(ir.where(nan < length, nan, -1).reshape([nan.size]), [0], [nan.size], -1)
+        positions = ir.where(misplaced < 0, positions, misplaced)
     return {"out": out.reshape(shape), "medians": positions.reshape((*shape, 2))}
 
 
@@ -90,13 +91,13 @@ def median_grad(
     middle, dy = rows.columns(out), rows.columns(out_grad)
     if mode == "min" and len(axis) == 1:
         return rows.restored(ir.where(rows.is_at(medians), dy, 0))
-    takes = ir.equal(rows.values, middle) | (ir.is_nan(rows.values) & ir.is_nan(middle))
-    count = takes.astype(DType.int64).sum(-1, keepdims=True)
+    has_share = ir.equal(rows.values, middle) | (ir.is_nan(rows.values) & ir.is_nan(middle))
+    count = has_share.astype(DType.int64).sum(-1, keepdims=True)
     if mode == "avg":
         lower, upper = (ir.slice_axis(rows.columns(medians, 2), -1, i, 1) for i in (0, 1))
-        takes = ir.where(count > 0, takes, rows.is_at(lower) | rows.is_at(upper))
+        has_share = ir.where(count > 0, has_share, rows.is_at(lower) | rows.is_at(upper))
         count = ir.where(count > 0, count, 2)
-    return rows.restored(ir.where(takes, dy / count.astype(x.dtype), 0))
+    return rows.restored(ir.where(has_share, dy / count.astype(x.dtype), 0))
 
 
 @translates("searchsorted")
@@ -114,9 +115,9 @@ def searchsorted(sorted_sequence: Value, values: Value, *, out_int32: bool, righ
         else values.reshape([values.size])
     )
     sequence, keys = sorted_sequence.astype(common), keys.astype(common)
-    probes = ir.bit_length(length, MOST_PROBES)
-    narrow = DType.int32 if probes < 31 else DType.int64
-    low, high = (ir.full(keys.shape, end, narrow) for end in (0, length))
+    probes = ir.bit_length(length, MAX_PROBES)
+    index_type = DType.int32 if probes < 31 else DType.int64
+    low, high = (ir.full(keys.shape, end, index_type) for end in (0, length))
     for _ in range(probes):
         middle = ir.shift_right(low + high, 1)
         probed = ir.gather(sequence, middle, -1)

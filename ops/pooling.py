@@ -189,7 +189,8 @@ def max_pool_with_index_grad(
     )
 
 
-def _power_window(x: Value, norm_type: float, pool: _Window | None) -> _Window:
+def _checked_lp_window(x: Value, norm_type: float, pool: _Window | None) -> _Window:
+    """Returns the window, or declines a power pooling that the engine must leave to Paddle."""
     ir.expect(norm_type != 0, "the norm's order must not be 0")
     is_finite = norm_type != math.inf
     corrects_paddle(is_finite and x.dtype is DType.float64, "float64, which it rounds to float32,")
@@ -214,7 +215,7 @@ def lp_pool(
 ) -> Value:
     """Takes the root of each window's sum of powers. As in Paddle, elements keep their signs."""
     x = images.channels_first(x, data_format)
-    pool = _power_window(x, norm_type, _window_of(
+    pool = _checked_lp_window(x, norm_type, _window_of(
         x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
         ceil_mode, True, global_pooling, adaptive,
     ))  # fmt: skip
@@ -243,7 +244,7 @@ def lp_pool_grad(
     norm_type: float,
 ) -> Value:
     x, out, dy = (images.channels_first(value, data_format) for value in (x, out, out_grad))
-    window, geometry, _ = pool = _power_window(x, norm_type, _window_of(
+    window, geometry, _ = pool = _checked_lp_window(x, norm_type, _window_of(
         x.shape[2:], kernel_size, strides, paddings, padding_algorithm,
         ceil_mode, True, global_pooling, adaptive,
     ))  # fmt: skip

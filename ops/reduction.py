@@ -71,7 +71,8 @@ def mean_all_grad(x: Value, out_grad: Value) -> Value:
 def _deviations(x: Value, axes: Ints, correction: float) -> tuple[Value, Value]:
     """Returns `x` less its mean, and the degrees of freedom.
 
-    Those may be zero for a single element. Paddle has its own results for other tiny samples.
+    A single element may have none, and gives NaN. Any other sample without one is declined, as
+    Paddle treats it specially.
     """
     count = dims.product(x.shape[a] for a in axes)
     fewest = 1 if correction <= 1 else math.floor(correction) + 1

@@ -39,27 +39,27 @@ def cumprod_grad(
     require(x.dtype.is_float, f"it differentiates {x.dtype}")
     if not x.rank:
         return out_grad
-    axis, onward = x.axis(dim), -1 if reverse else 1
+    axis, direction = x.axis(dim), -1 if reverse else 1
     out, dy = ir.with_shape(out, x.shape), ir.with_shape(out_grad, x.shape)
     if not exclusive:
-        return _products_grad(x, out, dy, axis, onward)
-    delayed = ir.shifted(x, axis, onward, 1)
-    return ir.shifted(_products_grad(delayed, out, dy, axis, onward), axis, -onward)
+        return _products_grad(x, out, dy, axis, direction)
+    delayed = ir.shifted(x, axis, direction, 1)
+    return ir.shifted(_products_grad(delayed, out, dy, axis, direction), axis, -direction)
 
 
-def _products_grad(x: Value, out: Value, dy: Value, axis: int, onward: int) -> Value:
+def _products_grad(x: Value, out: Value, dy: Value, axis: int, direction: int) -> Value:
     """Multiplies the product of the earlier factors by what the later ones contribute.
 
-    Nothing is divided, so a factor may be zero. A zero also cancels a second part that overflows.
-    It must not hide an operand that is not finite, so those are counted apart.
+    Nothing is divided, so a factor may be zero. If either part is zero, so is the gradient, even
+    where the other overflows. That must not hide an infinite or NaN operand, which gives NaN.
     """
-    earlier, factors = ir.shifted(out, axis, onward, 1), ir.shifted(x, axis, -onward)
+    earlier, factors = ir.shifted(out, axis, direction, 1), ir.shifted(x, axis, -direction)
     wide = (value.astype(DType.float64) for value in (dy, factors))
-    later = fused.linear_recurrence(*wide, axis=axis, reverse=onward > 0)
+    later = fused.linear_recurrence(*wide, axis=axis, reverse=direction > 0)
     dx = absorbing_product(earlier.astype(DType.float64), later).astype(x.dtype)
-    is_special = (~(isfinite(dy) & isfinite(factors))).astype(DType.int32)
-    specials = fused.cumsum(is_special, axis=axis, exclusive=False, reverse=onward > 0)
-    return ir.where(((specials > 0) | ~isfinite(earlier)) & isfinite(dx), math.nan, dx)
+    is_nonfinite = (~(isfinite(dy) & isfinite(factors))).astype(DType.int32)
+    nonfinite_count = fused.cumsum(is_nonfinite, axis=axis, exclusive=False, reverse=direction > 0)
+    return ir.where(((nonfinite_count > 0) | ~isfinite(earlier)) & isfinite(dx), math.nan, dx)
 
 
 def _running_extreme(x: Value, axis: int, dtype: DType, largest: bool) -> Outputs:

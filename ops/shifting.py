@@ -123,8 +123,8 @@ def pad3d_grad(x: Value, out_grad: Value, *, paddings: Shape, mode: str, data_fo
     return out_grad
 
 
-def _shift_frames(x: Value, frames: int, ratio: float, data_format: str, onward: int) -> Value:
-    """Moves a share of the channels `onward` by one frame of their clip, and as many back."""
+def _shift_frames(x: Value, frames: int, ratio: float, data_format: str, direction: int) -> Value:
+    """Moves a share of the channels one frame in `direction`, and as many the opposite way."""
     x = images.channels_first(x, data_format)
     channels = x.shape[1]
     if not isinstance(channels, int):
@@ -132,21 +132,23 @@ def _shift_frames(x: Value, frames: int, ratio: float, data_format: str, onward:
     ir.expect(frames > 0, "a clip needs frames")
     clips = x.reshape((x.shape[0] // frames, frames, *x.shape[1:]))
     share, channel = DType.float32.round(channels * ratio), ir.iota(clips.shape, 2)
-    moved = ir.where(channel < int(share), *(ir.shifted(clips, 1, n) for n in (onward, -onward)))
+    moved = ir.where(
+        channel < int(share), *(ir.shifted(clips, 1, n) for n in (direction, -direction))
+    )
     out = ir.where(channel < int(2 * share), moved, clips)
     return images.in_format(out.reshape(x.shape), data_format)
 
 
 @translates("temporal_shift")
 def temporal_shift(x: Value, *, seg_num: int, shift_ratio: float, data_format: str) -> Value:
-    return _shift_frames(x, seg_num, shift_ratio, data_format, onward=1)
+    return _shift_frames(x, seg_num, shift_ratio, data_format, direction=1)
 
 
 @translates("temporal_shift_grad")
 def temporal_shift_grad(
     out_grad: Value, *, seg_num: int, shift_ratio: float, data_format: str
 ) -> Value:
-    return _shift_frames(out_grad, seg_num, shift_ratio, data_format, onward=-1)
+    return _shift_frames(out_grad, seg_num, shift_ratio, data_format, direction=-1)
 
 
 def _above_diagonal(x: Value) -> Value:

@@ -47,9 +47,9 @@ def assume_equal(a: Dim, b: Dim, problem: str) -> None:
         assume_nonnegative(b - a, problem)
 
 
-def bit_length(size: Dim, most: int) -> int:
-    """Returns how many halvings take `size` to 0. A symbolic one is assumed to need at `most`."""
+def bit_length(size: Dim, limit: int) -> int:
+    """Returns the number of bits in `size`. A symbolic size is guarded to fit in `limit` bits."""
     if isinstance(size, int):
         return max(size, 0).bit_length()
-    assume_nonnegative(2**most - 1 - size, "")
-    return most
+    assume_nonnegative(2**limit - 1 - size, f"a size needs more than {limit} bits")
+    return limit

@@ -17,7 +17,7 @@ from paddle_bridge.ir.graph import Value
 
 BLOCK = 16
 LEVELS_FOR_ANY_LENGTH = 3  # levels of blocks for a symbolic length; the top one is quadratic
-MOST_DOUBLINGS = 24  # for a symbolic length
+MAX_DOUBLINGS = 24  # A symbolic length is guarded to need no more steps than this.
 
 
 @fused_op
@@ -53,12 +53,13 @@ def _delayed(x: Value) -> Value:
 def _by_doubling(
     join: Callable[..., tuple[Value, ...]], identities: dict[Value, float], axis: int, reverse: bool
 ) -> tuple[Value, ...]:
-    """Scans some tensors together, each given with the element that changes nothing.
+    """Scans some tensors together by the Hillis-Steele algorithm.
 
-    `join` is associative. It takes their values for one span, and then those for the next.
+    `identities` maps each tensor to its identity element. `join` is associative. It takes their
+    values for one span, and then those for the next.
     """
     spans = tuple(identities)
-    for step in range(bit_length(spans[0].shape[axis] - 1, MOST_DOUBLINGS)):
+    for step in range(bit_length(spans[0].shape[axis] - 1, MAX_DOUBLINGS)):
         distance, fills = (-1 if reverse else 1) << step, identities.values()
         earlier = (views.shifted(x, axis, distance, f) for x, f in zip(spans, fills, strict=True))
         spans = join(*earlier, *spans)
