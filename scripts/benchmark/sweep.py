@@ -113,6 +113,9 @@ def main() -> None:
             where = "" if offloaded else "  (left to Paddle)"
             row = f"{stock:8.2f} ms {ours:8.2f} ms {stock / ours:6.2f}x  {case.name}{where}"
             print(row, flush=True)
+    if not speedups:
+        print(f"No case that matches takes stock Paddle over {SHORTEST_MS:g} ms.")
+        return
     print(
         f"{len(speedups)} cases take stock Paddle over {SHORTEST_MS:g} ms. The lowest speed-up is "
         f"{min(speedups):.2f}x, the median {statistics.median(speedups):.2f}x, and {slower} are "
