@@ -15,13 +15,17 @@ INTRODUCTION = """\
 <!-- Written by scripts/op_table.py. -->
 
 The engine runs these {forward} ops and {backward} gradient ops, by their names in Paddle's PIR.
-An in-place form such as `relu_` counts as its plain form. Paddle runs any other op, and
-`FLAGS_bridge_report=1` says which and why.
+An in-place form such as `relu_` counts as its plain form. The engine also runs
+[loops](loops.md) and [the ops that select boxes](detection.md). Paddle runs any other op, such as
+the random `uniform`, and [the HTML report](diagnostics.md#the-html-report) says which and why.
 
-- Tensors may be `float32`, `float64`, `int64`, `int32`, `int8`, `uint8` or `bool`, with any size
-  open, empty or 0-D. An op on another type stays with Paddle.
+- Tensors may be `float32`, `float64`, `int64`, `int32`, `int8`, `uint8`, `bool` or of a
+  [half type](half-precision.md), with any size open, empty or 0-D. An op on another type stays with
+  Paddle.
 - Axes, shapes and slice bounds must be constants, or computed from the sizes of tensors and from
-  integers that are fed.
+  integers that are fed. In [a routine](detection.md#sizes-that-depend-on-the-data), the data may
+  decide a shape or a bound too.
+- In dygraph on the CPU, `paddle.arange` can call the kernel `arange_tensor`, which Paddle runs.
 - Most ops in the last column have no gradient, or one that Paddle builds from other ops.
 
 | Family | With their gradient ops | Alone |
