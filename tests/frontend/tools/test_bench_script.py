@@ -29,6 +29,21 @@ def test_every_way_of_training_is_seen(command, tmp_path):
     assert result["speedup"] and "overruled" in " ".join(result["notes"])
 
 
+def test_losses_that_the_check_took_from_paddle_show_no_agreement(command, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import paddle
+layer = paddle.nn.Linear(256, 256)
+optimizer = paddle.optimizer.SGD(parameters=layer.parameters())
+for _ in range(6):
+    layer(paddle.ones([256, 256])).mean().backward()
+    optimizer.step()
+""")
+    done = command("bench", "--json", "train.py", FLAGS_bridge_check="1")
+    result = json.loads(done.stdout)
+    assert result["bridge"]["engine_runs"] and done.returncode == Status.INCONCLUSIVE
+    assert "keeps Paddle's results" in result["agreement"]["explanation"]
+
+
 def test_the_baseline_is_stock_though_the_script_enables_the_bridge_first(tmp_path):
     (script := tmp_path / "train.py").write_text("""
 import paddle_bridge

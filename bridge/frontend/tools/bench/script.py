@@ -57,6 +57,9 @@ def _agreement(stock: Run, bridge: Run) -> Agreement:
     """Judges the losses, if one run had them from Paddle and the other from the engine."""
     if stock.total.get("engine_runs"):
         return Agreement("none", "the first run is NOT stock Paddle, as the engine ran in it too")
+    if bridge.total.get("keeps_paddles_results"):
+        check = "FLAGS_bridge_check compares and slows each step, and then keeps Paddle's results"
+        return Agreement("none", check)
     if stock.losses and bridge.losses and not bridge.trained_in_the_engine:
         return Agreement("none", "the engine did not run the steps, so both runs are Paddle's")
     is_narrow = stock.has_halves or flags.current().precision != "fp32"

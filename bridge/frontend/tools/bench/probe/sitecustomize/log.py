@@ -90,8 +90,10 @@ def _engine_counts() -> dict[str, float]:
         return {}
     report = bridge.report()
     programs = report["programs"]
+    reasons = (fallback["reason"] for program in programs for fallback in program["fallbacks"])
     return {
         **{key: report[key] for key in ("engine_runs", "ops_offloaded", "ops_total")},
         "compile_seconds": sum(program["compile_seconds"] for program in programs),
         "threads": max((program["threads"] for program in programs), default=0),
+        "keeps_paddles_results": any("FLAGS_bridge_check" in reason for reason in reasons),
     }
