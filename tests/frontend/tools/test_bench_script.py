@@ -155,6 +155,8 @@ def by_step(losses):
         (0.5**STEPS, 0.5**STEPS + 1e-9, "agree"),
         (CURVE, CURVE * (1 + SIGNS * GROWING), "drift"),
         (CURVE, CURVE * (1 + 3e-4 * STEPS), "unclear"),
+        (CURVE, CURVE + 3 * GROWING, "unclear"),
+        (0.8**STEPS, 0.8**STEPS + GROWING / 100, "drift"),
         (CURVE, CURVE + 10 * GROWING, "differ"),
         (CURVE, CURVE * 1.002, "differ"),
         (CURVE, CURVE * (1 + 0.01 * (STEPS == 40)), "differ"),

@@ -16,6 +16,8 @@ TOLERANCE = 1000 * ROUNDING
 NARROW = 30  # multiplies both, for half types and for FLAGS_bridge_precision's narrower products
 MAX_GROWTH = 500  # of the difference from one step to the next, until it passes the tolerance
 MAX_FINAL_GAP = 0.1  # between the means of the last quarters, as a share of the loss's range
+# The first losses can dwarf that gap. It is doubtful if it passes both of these shares.
+DOUBTFUL_OF_END, DOUBTFUL_OF_RANGE = 0.25, 0.01
 EARLY_STEPS, EARLY_TOLERANCE = 8, 100 * ROUNDING  # a drift that starts sooner may be a fault
 _RECENT = 10
 
@@ -64,12 +66,15 @@ def judge(stock: Losses, bridge: Losses, *, is_narrow: bool = False) -> Agreemen
     ends = [statistics.fmean(each[-math.ceil(len(pairs) / 4) :]) for each in (stocks, bridges)]
     start = f"agree to {slack * TOLERANCE:.1%} until step {step} of {steps[-1]}"
     end = f"Their last quarter averages {ends[0]:.4g} without the bridge and {ends[1]:.4g} with it"
-    if abs(ends[0] - ends[1]) > MAX_FINAL_GAP * (max(stocks) - min(stocks)):
+    gap, covered = abs(ends[0] - ends[1]), max(stocks) - min(stocks)
+    if gap > MAX_FINAL_GAP * covered:
         return Agreement("differ", f"they {start}, but end far apart. {end}", largest, step)
     drift = f"{start}, and then drift by up to {largest:.2%}"
     early = (d for d, pair in zip(differences, pairs, strict=True) if pair.step <= EARLY_STEPS)
-    if max(early, default=0) > slack * EARLY_TOLERANCE:
-        doubt = "That starts too soon to be sure that it is rounding"
+    is_early = max(early, default=0) > slack * EARLY_TOLERANCE
+    if is_early or gap > max(DOUBTFUL_OF_END * max(map(abs, ends)), DOUBTFUL_OF_RANGE * covered):
+        fault = "starts too soon" if is_early else "goes too far"
+        doubt = f"That {fault} to be sure that it is rounding"
         return Agreement("unclear", f"they {drift}. {doubt}. {end}", largest, step)
     cause = "as they do when training amplifies rounding"
     return Agreement("drift", f"{drift}, {cause}. {end}", largest, step)
