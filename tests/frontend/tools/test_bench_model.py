@@ -4,7 +4,7 @@ import paddle
 from click.testing import CliRunner
 
 from paddle_bridge import cli
-from paddle_bridge.frontend.tools.bench import display, model
+from paddle_bridge.frontend.tools.bench import display, model, predictors
 from paddle_bridge.frontend.tools.bench.child import Child
 
 
@@ -33,6 +33,11 @@ def test_a_crash_of_stock_paddle_and_a_hand_back_are_explained(command, tmp_path
         "not compared",
     ):
         assert text in done.stdout
+
+
+def test_a_call_that_the_engine_declined_counts_as_paddles():
+    report = {"programs": [], "ops_offloaded": 4, "ops_total": 4, "engine_runs": 0}
+    assert "declined" in predictors._coverage(report)["handed_back"]
 
 
 def test_a_signal_is_blamed_on_the_side_that_ran(tmp_path, monkeypatch):

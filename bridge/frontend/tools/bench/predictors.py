@@ -87,9 +87,11 @@ def _coverage(report: Mapping[str, Any]) -> dict[str, Any]:
     # The ops that cause a hand-back have reasons of their own, and all the others name it.
     commonest.sort(key=lambda reason: "handed back" not in reason)
     why = next(iter(commonest), "the bridge has not hooked the Predictor")
+    if report["ops_offloaded"]:
+        why = "the engine declined the made-up inputs"
     return {
         **{key: report[key] for key in ("ops_offloaded", "ops_total")},
-        "handed_back": None if report["ops_offloaded"] else why,
+        "handed_back": None if report["engine_runs"] else why,
     }
 
 
