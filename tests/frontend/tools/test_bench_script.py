@@ -2,6 +2,8 @@ import dataclasses
 import json
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +109,14 @@ def test_the_side_that_fails_is_named(bench, side, ending, message):
     done = bench(text + f"if os.environ['FLAGS_use_bridge'] == '{side}': {ending}")
     assert done.exit_code == Status.FAILED
     assert message in done.stdout and "last words" in done.stdout
+
+
+def test_a_failure_is_shown_in_the_terminals_own_encoding(tmp_path):
+    text = "import sys\nsys.stdout.buffer.write(b'\\xff\\n')\nsys.exit('没有数据')"
+    (script := tmp_path / "训练.py").write_text(f"# coding: gbk\n{text}", encoding="gbk")
+    line = [sys.executable, "-m", "paddle_bridge", "bench", script]
+    done = subprocess.run(line, env=os.environ | {"PYTHONIOENCODING": "gbk"}, capture_output=True)
+    assert done.returncode == Status.FAILED and "没有数据".encode("gbk") in done.stdout
 
 
 def test_a_script_that_hangs_is_ended_with_its_workers(bench):

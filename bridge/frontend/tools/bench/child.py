@@ -29,7 +29,7 @@ class Child:
         self, arguments: Sequence[str], environment: Mapping[str, str], folder: Path
     ) -> None:
         self._output, self._shown = folder / "output", 0
-        self._mark = f"{_MARK}={folder}".encode()
+        self._mark = os.fsencode(f"{_MARK}={folder}")
         variables = {**environment, _MARK: str(folder), "PYTHONUNBUFFERED": "1"}
         with self._output.open("ab") as output:
             self.started = time.monotonic()
@@ -87,7 +87,8 @@ class Child:
         sys.stderr.flush()
 
     def _lines(self) -> Iterator[str]:
-        with self._output.open(encoding="utf-8", errors="replace") as file:
+        # The child writes in this process's encoding, which may have no replacement character.
+        with self._output.open(encoding=sys.stdout.encoding, errors="backslashreplace") as file:
             yield from (re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line).rstrip() for line in file)
 
     def _descendants(self) -> list[int]:
