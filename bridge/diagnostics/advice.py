@@ -13,7 +13,7 @@ _ADVICE = {
         r"FLAGS_bridge_check": "Turn FLAGS_bridge_check off.",
         r"FLAGS_use_onednn": "Turn FLAGS_use_onednn off. The engine calls oneDNN itself.",
         r"FLAGS_check_nan_inf": "Turn FLAGS_check_nan_inf off.",
-        r"(bridge|translator|device) failed|not be compiled": _REPORT_IT,
+        r"(bridge|translator) failed|not be compiled": _REPORT_IT,
         r"config asks for": "Take that out of the config, and the engine can serve the model.",
         r"handed back for its": "Export the model without that op, and the engine can serve it.",
         r"handed back": "Export the model again with this Paddle, or leave it to Paddle.",

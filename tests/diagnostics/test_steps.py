@@ -157,6 +157,7 @@ def test_any_run_fits_one_screen_with_the_costliest_first(script):
     [
         ("fallback", "too little work between fallbacks", "Remove the fallbacks"),
         ("fallback", "its translator failed: KeyError()", "FLAGS_bridge_strict"),
+        ("fallback", "the engine or its device failed while running its trace", "nvidia-smi"),
         ("fallback", "a reason that is yet to be written", "docs/ops.md"),
         ("recompilation", "a program is new", "input_spec"),
     ],
