@@ -111,7 +111,7 @@ def _describe(site: Site, early: list[_Step], latest: list[_Step]) -> dict[str, 
     compiled = (n for n, step in enumerate(early, 1) if step.compiles)
     # A script that never stops compiling is judged by its last quarter.
     warm_up = min(max(compiled, default=int(is_call)), total - max(total // 4, 1))
-    rest = latest if site.count > total else early[warm_up:] + latest
+    rest = latest if len(latest) == laps.LATEST_LAPS else early[warm_up:] + latest
     steady, pauses = _without_pauses(rest, is_training=site.kind == "optimizer")
 
     own = _mean([step.own for step in steady])

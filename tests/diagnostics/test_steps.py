@@ -164,3 +164,14 @@ def test_any_run_fits_one_screen_with_the_costliest_first(script):
 )
 def test_advice_fits_the_reason(kind, reason, hint):
     assert hint in advice.for_cost({"kind": kind, "reason": reason})
+
+
+def test_another_thread_may_end_a_step_while_the_report_is_made(script, monkeypatch):
+    def accounts():
+        script.lap(10, {ENGINE: 10})
+        return Script.accounts(script)
+
+    script.lap(10, {ENGINE: 10})
+    monkeypatch.setattr(script, "accounts", accounts)
+    script.report()
+    assert (script.shares, script.step["measured"]) == ({"engine": 10}, 1)
