@@ -15,7 +15,7 @@ from . import ledger
 MAX_SITES = 64
 EARLY_LAPS, LATEST_LAPS = 16, 100  # the first ones are kept to tell how long the warm-up took
 
-_HEAD = struct.Struct("2q")
+_HEAD, CHANGE = struct.Struct("2q"), struct.Struct("4q")
 
 
 class Lap(NamedTuple):
@@ -31,9 +31,15 @@ class Lap(NamedTuple):
         return Lap(nanoseconds, in_python, packed[_HEAD.size :], before)
 
     def plus(self, later: "Lap") -> "Lap":
-        nanoseconds, in_python = later.nanoseconds, later.in_python
-        changes = self.changes + later.changes
-        return Lap(self.nanoseconds + nanoseconds, self.in_python + in_python, changes)
+        """Sums two laps. The sum has each account once, so it does not grow with their number."""
+        changes = self.changes
+        if later.changes:
+            sums: dict[tuple[int, int], tuple[int, int]] = {}
+            for number, is_background, calls, spent in CHANGE.iter_unpack(changes + later.changes):
+                earlier_calls, earlier_spent = sums.get((number, is_background), (0, 0))
+                sums[number, is_background] = earlier_calls + calls, earlier_spent + spent
+            changes = b"".join(CHANGE.pack(*account, *amount) for account, amount in sums.items())
+        return Lap(self.nanoseconds + later.nanoseconds, self.in_python + later.in_python, changes)
 
 
 class Site:
@@ -69,11 +75,11 @@ class WholeRun:
     def __init__(self) -> None:
         self._site, self._sum = Site("run"), Lap(0, 0, b"")
         self._site.lap()
-        self.started = self._site.reached
+        self.started, self._thread = self._site.reached, threading.current_thread()
         self.charged_before = ledger.totals()
 
     def so_far(self) -> Site:
-        if lap := self._site.lap():
+        if threading.current_thread() is self._thread and (lap := self._site.lap()):
             self._sum = self._sum.plus(lap)
         self._site.early, self._site.count = [self._sum], 1
         return self._site

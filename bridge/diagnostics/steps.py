@@ -1,7 +1,6 @@
 """Finds the script's steps among the laps, and works out where a steady one's time goes."""
 
 import statistics
-import struct
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +14,6 @@ CALLS = "Executor.run", "Predictor.run"  # these are steps in themselves, and th
 PAUSE = 3  # a training step this many times as long as the median has evaluated or saved too
 
 _WAITS = "waiting", "interpreter"  # for another thread, which charges the same time
-_CHANGE = struct.Struct("4q")
 
 
 class _Step(NamedTuple):
@@ -28,7 +26,7 @@ class _Step(NamedTuple):
     @staticmethod
     def of(lap: Lap, labels: Sequence[Label]) -> "_Step":
         books: tuple[list[Charge], list[Charge]] = [], []
-        for number, is_background, calls, nanoseconds in _CHANGE.iter_unpack(lap.changes):
+        for number, is_background, calls, nanoseconds in laps.CHANGE.iter_unpack(lap.changes):
             books[is_background].append(Charge(labels[number], calls, nanoseconds / 1e9))
         return _Step(
             lap.nanoseconds / 1e9, lap.in_python / 1e9, lap.before / 1e9, *_delegated(*books)

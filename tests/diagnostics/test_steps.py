@@ -1,6 +1,6 @@
 """The arithmetic and the layout of the summary, on laps whose times are given."""
 
-import struct
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -41,8 +41,8 @@ class Script:
             for label, spent in book.items():
                 calls, before = self.totals.get(label, (0, 0))
                 self.totals[label] = calls + 1, before + spent * MS
-                changes += struct.pack(
-                    "4q", [*self.totals].index(label), is_background, 1, spent * MS
+                changes += laps.CHANGE.pack(
+                    [*self.totals].index(label), is_background, 1, spent * MS
                 )
         lap = laps.Lap(took * MS, python * MS, changes, between * MS)
         laps.SITES.setdefault(site, laps.Site(*site)).add(lap)
@@ -175,3 +175,13 @@ def test_another_thread_may_end_a_step_while_the_report_is_made(script, monkeypa
     monkeypatch.setattr(script, "accounts", accounts)
     script.report()
     assert (script.shares, script.step["measured"]) == ({"engine": 10}, 1)
+
+
+def test_the_whole_run_neither_grows_nor_doubles_with_each_report(script, monkeypatch):
+    packed = laps._HEAD.pack(5, 2) + laps.CHANGE.pack(0, False, 1, 3)
+    monkeypatch.setattr(script, "LapTimer", lambda: SimpleNamespace(lap=lambda: packed))
+    run = laps.WholeRun()
+    (other := threading.Thread(target=lambda: [run.so_far(), run.so_far()])).start()
+    other.join()
+    sums = [run.so_far().early[0] for _ in range(100)]
+    assert sums[-1] == laps.Lap(500, 200, laps.CHANGE.pack(0, False, 100, 300))
