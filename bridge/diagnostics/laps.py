@@ -53,6 +53,11 @@ class Site:
         self.latest: deque[Lap] = deque(maxlen=LATEST_LAPS)
         self._local = threading.local()
 
+    @property
+    def worth(self) -> tuple[bool, int]:
+        """Ranks the sites for keeping. A script has many reads, and few of them end its steps."""
+        return self.kind != "read", self.count
+
     def lap(self, before: int = 0) -> Lap | None:
         """Returns what this thread has done since it was last here, if it has been here before."""
         if timer := getattr(self._local, "timer", None):
@@ -119,6 +124,6 @@ def _site(kind: str, model: str = "", method: str = "") -> Site:
     key = kind, ledger.native.users_line(), model, method
     if (site := SITES.get(key)) is None:
         if len(SITES) >= MAX_SITES:
-            SITES.pop(min(list(SITES.items()), key=lambda item: item[1].count)[0], None)
+            SITES.pop(min(list(SITES.items()), key=lambda item: item[1].worth)[0], None)
         site = SITES[key] = Site(*key[:3])
     return site

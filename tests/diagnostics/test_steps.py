@@ -185,3 +185,13 @@ def test_the_whole_run_neither_grows_nor_doubles_with_each_report(script, monkey
     other.join()
     sums = [run.so_far().early[0] for _ in range(100)]
     assert sums[-1] == laps.Lap(500, 200, laps.CHANGE.pack(0, False, 100, 300))
+
+
+def test_many_reads_before_training_do_not_hide_its_steps(script):
+    for number in range(laps.MAX_SITES):
+        script.lap(1, {fallback("uniform"): 1}, site=("read", f"prepare.py:{number}"))
+    script.users_line = lambda: "train.py:9"
+    for _ in range(5):
+        laps.end_step("read")
+        laps.end_step("optimizer")
+    assert [site.count for site in laps.SITES.values() if site.kind == "optimizer"] == [4]
