@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -38,7 +39,9 @@ def deferring_to_paddle(reason: str, strict: bool) -> Iterator[None]:
 
     If Paddle raises too, the error gains `reason`. If it succeeds, strict mode raises BridgeError.
     """
-    span = ledger.span(ledger.Share.PADDLE, "interpreter", f"the call was declined: {reason}")
+    # The ledger keeps each reason for good, and a server may see ever new sizes.
+    in_general = re.sub(r"\b\d+\b", "N", reason)
+    span = ledger.span(ledger.Share.PADDLE, "interpreter", f"the call was declined: {in_general}")
     if reason == OP_BY_OP:
         with span:
             yield

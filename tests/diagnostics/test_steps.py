@@ -1,5 +1,6 @@
 """The arithmetic and the layout of the summary, on laps whose times are given."""
 
+import contextlib
 import threading
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from paddle_bridge.diagnostics import advice, laps, ledger, page, steps
 from paddle_bridge.diagnostics.entries import ProgramEntry
 from paddle_bridge.diagnostics.ledger import Label, Share
 from paddle_bridge.diagnostics.summary import COLUMNS, LINES, summary
+from paddle_bridge.runtime.segment import deferring_to_paddle
 
 pytestmark = pytest.mark.usefixtures("empty_report")
 
@@ -195,3 +197,12 @@ def test_many_reads_before_training_do_not_hide_its_steps(script):
         laps.end_step("read")
         laps.end_step("optimizer")
     assert [site.count for site in laps.SITES.values() if site.kind == "optimizer"] == [4]
+
+
+def test_calls_that_are_declined_for_any_size_share_an_account(monkeypatch):
+    labels = set()
+    monkeypatch.setattr(ledger, "span", lambda *label: contextlib.nullcontext(labels.add(label)))
+    for size in range(3):
+        with deferring_to_paddle(f"got float32[{size}]", strict=False):
+            pass
+    assert [reason for *_, reason in labels] == ["the call was declined: got float32[N]"]
