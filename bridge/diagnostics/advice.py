@@ -72,6 +72,9 @@ def for_step(step: Mapping[str, Any], time: Mapping[str, Any]) -> str:
     between, flag = step["between_seconds"], time["unrecorded_by"]
     if flag and largest in ("python", "waiting") and between is None:
         return f"{flag} leaves dygraph to Paddle, whose kernels then count as Python."
+    elsewhere = sum(seconds - step["shares"][name] for name, seconds in time["shares"].items())
+    if step["kind"] == "run" and largest == "waiting" and elsewhere > step["seconds"] / 10:
+        return "Other threads do the work, and repeat no step. Only the whole run counts them."
     if between and between > step["seconds"] and len(time["steps"]) == 1:
         return "More time passes between the calls than in them. Profile the script's own code."
     return _FOR_SHARE[largest]

@@ -206,3 +206,10 @@ def test_calls_that_are_declined_for_any_size_share_an_account(monkeypatch):
         with deferring_to_paddle(f"got float32[{size}]", strict=False):
             pass
     assert [reason for *_, reason in labels] == ["the call was declined: got float32[N]"]
+
+
+def test_work_in_short_lived_threads_is_pointed_out(script):
+    laps.whole_run._sum = laps.Lap(100 * MS, 0, b"")
+    assert "The thread mostly waits" in summary(script.report())
+    script.totals[ENGINE] = 30, 90 * MS
+    assert "Other threads do the work" in summary(script.report())
