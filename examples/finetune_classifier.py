@@ -29,7 +29,10 @@ output.mkdir(parents=True, exist_ok=True)
 
 
 def read(file: Path) -> list[list[str]]:
-    lines = file.read_text(encoding="utf-8-sig").split("\n")
+    try:
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        parser.error(f"{file} is not UTF-8. Convert it, as with iconv -f gbk -t utf-8")
     rows = [line.split("\t", 1) for line in lines if line.strip()]
     if not rows or any(len(row) != 2 for row in rows):
         parser.error(f"{file} must have a label, a tab and a text on each line")

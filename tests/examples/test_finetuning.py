@@ -42,6 +42,14 @@ def test_paddlenlp_fine_tunes_a_saved_model(tmp_path):
     assert config["id2label"] == {"0": "negative", "1": "positive"}
 
 
+def test_data_in_another_encoding_is_named(tmp_path):
+    (data := tmp_path / "我的 数据").mkdir()
+    (data / "train.tsv").write_text("好\t很好\n\n", encoding="utf-8-sig", newline="\r\n")
+    (data / "test.tsv").write_text("差\t很差\n", encoding="gbk")
+    done = run_example("finetune_classifier.py", "--data", data, folder=tmp_path, status=2)
+    assert f"{data}/test.tsv is not UTF-8" in done.stderr
+
+
 # One size of image needs one compilation. The rate is low because this model amplifies
 # rounding: at the example's own, stock Paddle's losses move by 15% after a change in its 7th digit.
 SHORT_RUN = f"""
