@@ -52,6 +52,14 @@ _ADVICE = {
     },
 }
 
+# No other ops can stand in for these.
+_FOR_UNTRANSLATED = {
+    r"uniform|gaussian|randint|randperm|bernoulli|multinomial": (
+        "Paddle draws these, so that a seed gives its numbers. Draw fewer, or before the step."
+    ),
+    r"arange": "Make the range once, and keep it for later steps.",
+}
+
 _FOR_SHARE = {
     "engine": SEE_THE_PAGE,
     "paddle": "Paddle's kernels take longest, for the reasons below.",
@@ -63,6 +71,9 @@ _FOR_SHARE = {
 
 
 def for_cost(cost: Mapping[str, Any]) -> str:
+    for pattern, advice in _FOR_UNTRANSLATED.items():
+        if "no translator" in cost["reason"] and re.search(pattern, " ".join(cost["ops"])):
+            return advice
     patterns = _ADVICE[cost["kind"]].items()
     return next(advice for pattern, advice in patterns if re.search(pattern, cost["reason"]))
 

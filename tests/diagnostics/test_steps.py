@@ -165,7 +165,7 @@ def test_any_run_fits_one_screen_with_the_costliest_first(script):
     ],
 )
 def test_advice_fits_the_reason(kind, reason, hint):
-    assert hint in advice.for_cost({"kind": kind, "reason": reason})
+    assert hint in advice.for_cost({"kind": kind, "reason": reason, "ops": []})
 
 
 def test_another_thread_may_end_a_step_while_the_report_is_made(script, monkeypatch):
@@ -213,3 +213,11 @@ def test_work_in_short_lived_threads_is_pointed_out(script):
     assert "The thread mostly waits" in summary(script.report())
     script.totals[ENGINE] = 30, 90 * MS
     assert "Other threads do the work" in summary(script.report())
+
+
+@pytest.mark.parametrize(
+    ("op", "hint"), [("uniform", "a seed"), ("arange_tensor", "range once"), ("lgamma", "ops.md")]
+)
+def test_only_an_op_that_others_can_replace_is_to_be_rewritten(op, hint):
+    cost = {"kind": "fallback", "reason": "there is no translator for it", "ops": [op]}
+    assert hint in advice.for_cost(cost)

@@ -79,7 +79,8 @@ def _made_up(name: str, value: Any, shape: Sequence[int] | None) -> Array:
     declared = list(value.shape)
     if shape is None:
         if any(size < 0 for size in declared[1:]):
-            raise ValueError(f"the input {name} is {declared}: give its shape with --shape")
+            how = "with --shape, or in Python with `shapes`"
+            raise ValueError(f"the input {name} is {declared}: give its shape {how}")
         shape = [1 if size < 0 else size for size in declared]
     elif len(shape) != len(declared):
         raise ValueError(f"the input {name} is {declared}, which {list(shape)} does not fit")
