@@ -91,7 +91,8 @@ def stages(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
     signal.setitimer(signal.ITIMER_PROF, 3 * options.seconds)
     with paddle_bridge.enable():
         bridged = sample.runner()
-        errors = error_between(bridged(), expected)
+        actual = bridged()
+        errors = error_between(actual, expected)
         if options.repeat:
             yield {"bridge_ms": 1e3 * min(timeit.repeat(bridged, number=1, repeat=options.repeat))}
     report = paddle_bridge.report()
@@ -110,6 +111,14 @@ def stages(folder: Path, options: argparse.Namespace) -> Iterator[Result]:
         if not unexplained.any():
             yield {"status": "ill-conditioned"}
             return
+    signal.setitimer(signal.ITIMER_PROF, 10 * options.seconds)
+    exact = Sample(folder, options.open_batch, options.backward, exact=True).runner()()
+    exact = [wide.astype(narrow.dtype) for wide, narrow in zip(exact, expected, strict=True)]
+    stocks_errors = np.nan_to_num(error_between(expected, exact), posinf=0)
+    unexplained &= error_between(actual, exact) > np.maximum(TOLERANCE, SLACK * stocks_errors)
+    if not unexplained.any():
+        yield {"status": "stock is inexact"}
+        return
     beyond = np.flatnonzero(unexplained)[:5]
     yield {"status": "wrong", "detail": f"fetches {beyond} are off by {errors[beyond]}"}
 

@@ -1,7 +1,10 @@
 """Turns one GraphNet sample into a static-graph program and the arrays that it needs."""
 
+import contextlib
+import functools
 import math
 import runpy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -45,6 +48,21 @@ def _comparable_ops() -> Any:
     )
 
 
+@contextlib.contextmanager
+def _exact_ops() -> Iterator[None]:
+    """Has a sample compute in float64, and multiply where `prod` would give a gradient of NaN."""
+    prod = paddle._C_ops.prod
+
+    def multiplied(x: Any, axes: list[int], keepdim: bool, reduce_all: bool) -> Any:
+        if reduce_all or len(axes) != 1 or x.shape[axes[0]] < 0:
+            return prod(x, axes, keepdim, reduce_all)
+        product = functools.reduce(paddle.multiply, x.unbind(axes[0]))
+        return product.unsqueeze(axes) if keepdim else product
+
+    with mock.patch("paddle.float32", paddle.float64), mock.patch("paddle._C_ops.prod", multiplied):
+        yield
+
+
 def _is_differentiable(value: Any) -> bool:
     return value.is_floating_point() and not value.stop_gradient
 
@@ -56,7 +74,10 @@ def _loss_of(result: Any) -> Any:
 
 
 class Sample:
-    def __init__(self, folder: Path, open_batch: bool, backward: bool) -> None:
+    """A graph as a program. An exact one has the same inputs, and judges between two results."""
+
+    def __init__(self, folder: Path, open_batch: bool, backward: bool, exact: bool = False) -> None:
+        self.exact = exact
         self.inputs = _described(folder / "input_meta.py")
         self.weights = _described(folder / "weight_meta.py")
         self.program = paddle.static.Program()
@@ -65,21 +86,25 @@ class Sample:
             values = {}
             for meta in self.inputs:
                 shape = [-1, *meta.shape[1:]] if open_batch and meta.shape else meta.shape
-                values[meta.name] = paddle.static.data(meta.name, shape, meta.dtype)
+                values[meta.name] = paddle.static.data(meta.name, shape, self._dtype(meta))
             for meta in self.weights:
                 values[meta.name] = paddle.static.create_parameter(
                     meta.shape,
-                    meta.dtype,
+                    self._dtype(meta),
                     attr=paddle.ParamAttr(meta.name, paddle.nn.initializer.Constant()),
                 )
-            floats = [v for v in values.values() if v.dtype == paddle.float32]
+            floats = [v for v in values.values() if v.is_floating_point()]
             for value in floats:
                 value.stop_gradient = not backward
-            results = paddle.utils.flatten(layer.forward(**values))
+            with _exact_ops() if exact else contextlib.nullcontext():
+                results = paddle.utils.flatten(layer.forward(**values))
             self.fetches = [v for v in results if isinstance(v, paddle.pir.Value)]
             if ends := [v for v in self.fetches if backward and _is_differentiable(v)]:
                 loss = sum(map(_loss_of, ends))
                 self.fetches += [g for g in paddle.static.gradients(loss, floats) if g is not None]
+
+    def _dtype(self, meta: Any) -> str:
+        return "float64" if self.exact and meta.dtype == "float32" else meta.dtype
 
     def elements(self) -> int:
         """Returns the number of elements in all its tensors, as a rough measure of the work."""
@@ -90,7 +115,8 @@ class Sample:
     def runner(self, jitter: float = 0, seed: int = 0) -> Any:
         """Returns a function that runs the program. `jitter` is the relative noise on floats."""
         rng, scope = np.random.default_rng(0), paddle.static.Scope()
-        feed = {meta.name: _array(meta, rng) for meta in self.inputs + self.weights}
+        metas = self.inputs + self.weights
+        feed = {m.name: _array(m, rng).astype(self._dtype(m), copy=False) for m in metas}
         for array in feed.values():
             if jitter and array.dtype.kind == "f":
                 array *= 1 + jitter * np.resize(NOISE[seed:], array.shape)
