@@ -6,12 +6,12 @@ import io
 import json
 import os
 import platform
+import runpy
 import subprocess
 import sys
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 
-import demo_train
 import numpy as np
 import paddle
 
@@ -28,7 +28,7 @@ def check_package() -> None:
 
 def check_demo() -> None:
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()):
-        demo_train.main()
+        runpy.run_path("demo_train.py", run_name="__main__")
     results, report = json.loads(printed.getvalue()), bridge.report()
     assert results["accuracy"] > 0.95, results
     assert report["engine_runs"] >= 100  # of the 105 steps, the first few are only recorded
