@@ -175,7 +175,8 @@ def _build(document: dict[str, Any]) -> Graph:
             for output in outputs[-1].values():
                 _check_type(output)
                 _check_elements(output.dtype, attrs, where)
-    guards, contents = _decode(document["guards"]), _decode(document["contents"])
+    # Guards are decoded one by one, because nothing multiplies them as it would a shape's sizes.
+    guards, contents = tuple(map(_decode, document["guards"])), _decode(document["contents"])
     conform(guards, tuple[Dim, ...], "guards")
     conform(contents, tuple[tuple[int, Shape], ...], "contents")
     return Graph(
