@@ -18,9 +18,9 @@ PASSES = """
 KERNELS = """
     absorbed_grad append argsort attention attention_grad blas.matmul check ctc depthwise
     depthwise_conv depthwise_input_grad depthwise_weight_grad direct_conv direct_input_grad
-    direct_weight_grad gemm half_matmul integer layer linear_cross_entropy loop max_pool_grad
-    multiclass_nms nms proposals roi_align roi_align_grad scan scatter_rows small_matmul strips
-    strips_input_grad strips_weight_grad training_attention weight_only winograd
+    direct_weight_grad gemm half_matmul integer largest_product layer linear_cross_entropy loop
+    max_pool_grad multiclass_nms nms proposals roi_align roi_align_grad scan scatter_rows
+    small_matmul strips strips_input_grad strips_weight_grad training_attention weight_only winograd
     winograd_weight_grad
     onednn.batch_norm onednn.batch_norm_grad onednn.conv onednn.conv_input_grad
     onednn.conv_weight_grad onednn.matmul onednn.recurrence onednn.recurrence_grad
