@@ -7,6 +7,8 @@ from paddle_bridge.ir import DType, Value
 
 from .registry import require, translates
 
+_VECTOR_BYTES = 32  # Paddle's wheels are built for AVX.
+
 
 @translates("sign")
 def sign(x: Value) -> Value:
@@ -66,7 +68,15 @@ def reciprocal_grad(out: Value, out_grad: Value) -> Value:
 
 @translates("exp")
 def exp(x: Value) -> Value:
-    return ir.exp(x)
+    """Keeps Paddle's floor, by which `log(exp(x))` and `exp(x) / exp(y)` stay finite.
+
+    Its vector code has the floor. The elements after the last whole vector do not.
+    """
+    floor = -709.784 if x.dtype is DType.float64 else -88.723
+    is_floored = x < floor
+    if (rest := x.size % (_VECTOR_BYTES // x.dtype.itemsize)) != 0:
+        is_floored &= ir.iota([x.size], 0).reshape(x.shape) < x.size - rest
+    return ir.exp(ir.where(is_floored, floor, x))
 
 
 @translates("exp_grad")

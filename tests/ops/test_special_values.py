@@ -122,3 +122,17 @@ def test_masked_logits_keep_paddles_floor(loss, mask):
     logits = np.random.default_rng(0).standard_normal((3, 6))
     logits[:, 4:] += mask
     assert_same(function, logits, gradient=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(), (3,), (4, 8), (5, 9)])
+def test_exp_keeps_paddles_floor_in_whole_vectors(dtype, shape):
+    def entropy(x):
+        p = x.astype(dtype).exp()
+        return p * p.log()
+
+    x = np.resize([-1e4, -np.inf, -100, -1, np.nan, -88, -710], shape)
+    assert_same(lambda x: x.astype(dtype).exp().log(), x)
+    assert_same(entropy, x)
+    [_, theirs], [_, ours] = results(entropy, x, gradient=True)
+    assert np.isfinite(ours[np.isfinite(theirs)]).all()
