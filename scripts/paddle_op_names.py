@@ -28,8 +28,7 @@ def op_names() -> set[str]:
     folders = headers / "fluid/pir/dialect", headers / "pir/include"
     texts = (path.read_text("utf-8") for folder in folders for path in folder.rglob("*.h"))
     in_pir = {name for text in texts for name in declaration.findall(text)}
-    known = *core.get_all_op_names(), *core._get_all_register_op_kernels()
-    registered = (name for name in known if not name.startswith("bridge_"))  # our custom ops
+    registered = *core.get_all_op_names(), *core._get_all_register_op_kernels()
     return {*in_pir, *registered, *TRANSLATORS}  # the bridge has its own names for a few
 
 

@@ -1,5 +1,6 @@
 import re
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,7 +57,9 @@ def denied(*names):
 
 def test_every_op_of_paddles_can_be_denied():
     """If this fails, run scripts/paddle_op_names.py."""
-    names = runpy.run_path(str(ROOT / "scripts" / "paddle_op_names.py"))["op_names"]()
+    # This process also has the custom ops that other tests have registered.
+    command = sys.executable, "-c", "from paddle_op_names import op_names; print(*op_names())"
+    names = set(subprocess.check_output(command, cwd=ROOT / "scripts", text=True).split())
     assert {"pd_op.adamw_", "pd_op.tanh_double_grad", "elementwise_add", "topk_v1"} < names
     names.add("custom_op.mine")
     assert denied(*names) == names
