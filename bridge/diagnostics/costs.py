@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from paddle_bridge.flags.deniable import forward_op
+
 from .entries import PIR_NAMES, PROGRAMS, DygraphEntry
 from .ledger import Charge, Share
 from .merging import grouped
@@ -27,10 +29,6 @@ Cost: TypeAlias = dict[str, Any]
 
 def is_about_the_op(reason: str) -> bool:
     return not _NOT_ABOUT_THE_OP.search(reason)
-
-
-def forward_op(op: str) -> str:
-    return re.sub(r"(_double|_triple)?_grad$", "", op)
 
 
 def of_step(charges: Sequence[Charge], line: str) -> dict[str, list[Cost]]:
