@@ -13,15 +13,23 @@ from paddle.pir_utils import OldIrGuard
 
 import paddle_bridge
 from paddle_bridge.diagnostics import ledger, page
+from paddle_bridge.diagnostics.entries import PROGRAMS
 from paddle_bridge.diagnostics.summary import LINES, summary
 from paddle_bridge.frontend.eager import host
 from support import serving
 from support.dygraph import mlp, tensor
 from support.programs import Program, bridged
 
-pytestmark = pytest.mark.usefixtures("empty_report")
-
 STEPS = 12
+
+
+@pytest.fixture(autouse=True)
+def only_dygraphs_entry(empty_report):
+    """Puts back that entry, which a process makes once, and which has the reasons for declining."""
+    kept = [host._callbacks._entry] if "_entry" in vars(host._callbacks) else []
+    PROGRAMS.extend(kept)
+    yield
+    del PROGRAMS[: len(kept)]
 
 
 def line_of(function, text):
