@@ -48,10 +48,12 @@ def time_report() -> dict[str, Any]:
     # This comes last, so that it has every account that those laps name.
     totals = ledger.totals(since=laps.whole_run.charged_before)
     labels = [charge.label for charge in totals]
+    # All sites in a training loop leave out its pauses, or they would seem to time different work.
+    trains = any(site.kind == "optimizer" for site, _, _ in kept)
 
     def described(site: Site, early: Sequence[Lap], latest: Sequence[Lap]) -> dict[str, Any]:
         first, last = ([_Step.of(lap, labels) for lap in some] for some in (early, latest))
-        return _describe(site, first, last) | {"start_up_seconds": site.reached - started}
+        return _describe(site, first, last, trains) | {"start_up_seconds": site.reached - started}
 
     steps = _chosen([described(*each) for each in kept if each[1]])
     busy = [charge for charge in totals if charge.label.op not in _WAITS]
@@ -104,13 +106,13 @@ def _outermost(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(covering, key=lambda step: -step["count"])[:1]
 
 
-def _describe(site: Site, early: list[_Step], latest: list[_Step]) -> dict[str, Any]:
+def _describe(site: Site, early: list[_Step], latest: list[_Step], trains: bool) -> dict[str, Any]:
     is_call, total = site.kind in CALLS, len(early) + len(latest)
     compiled = (n for n, step in enumerate(early, 1) if step.compiles)
     # A script that never stops compiling is judged by its last quarter.
     warm_up = min(max(compiled, default=int(is_call)), total - max(total // 4, 1))
     rest = latest if len(latest) == laps.LATEST_LAPS else early[warm_up:] + latest
-    steady, pauses = _without_pauses(rest, is_training=site.kind == "optimizer")
+    steady, pauses = _without_pauses(rest, is_training=trains and not is_call)
 
     own = _mean([step.own for step in steady])
     background = _mean([step.background for step in steady])

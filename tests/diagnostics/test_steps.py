@@ -83,6 +83,13 @@ def test_warming_up_and_a_rare_pause_are_left_out_and_said(script):
     assert "1.00 s in 2 warm-up steps" in text and "500 ms in 1 unusual" in text
 
 
+def test_a_pause_does_not_make_a_read_within_the_step_pass_for_the_step(script):
+    for number in range(12):
+        for site in (("read", "train.py:7"), ("optimizer", "train.py:9")):
+            script.lap(took := 500 if number == 7 else 20, {ENGINE: took}, site=site)
+    assert [step["kind"] for step in script.report()["time"]["steps"]] == ["optimizer"]
+
+
 def test_a_script_that_keeps_compiling_has_that_in_its_step(script):
     for _ in range(20):
         script.lap(100, {COMPILING: 80, ENGINE: 20})

@@ -186,7 +186,8 @@ def test_a_read_within_a_step_is_a_flush_with_its_line():
         assert float(hidden.sum()) < 1e9
         return model[2](hidden)
 
-    report, step = reported(trainer(forward, model.parameters()))
+    report, _ = reported(trainer(forward, model.parameters()))
+    [step] = (step for step in report["time"]["steps"] if step["kind"] == "optimizer")
     [flush] = (cost for cost in step["costs"] if cost["kind"] == "flush")
     assert (flush["count"], flush["sources"]) == (1, [line_of(forward, "float(")])
     assert "float(hidden.sum())" in summary(report)
