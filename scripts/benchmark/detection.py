@@ -13,8 +13,7 @@ from collections.abc import Callable
 import numpy as np
 from libraries.sizes import size
 from library_models import LIBRARIES
-from measure import CACHE
-from processes import BRIDGE, THREADS, figures_of
+from processes import BRIDGE, CACHE, THREADS, figures_of
 from turns import figures_in_turns, typical_ms
 
 STEM = CACHE / size("mask_rcnn_full", "mask_rcnn") / "inference"

@@ -17,11 +17,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from processes import THREADS, memory_mb
+from processes import CACHE, THREADS, memory_mb
 from turns import typical_ms
 from workloads import WARM_UP, WORKLOADS, Workload
 
-CACHE = Path.home() / ".cache" / "paddle-bridge-benchmark"
 Step = Callable[[], object]
 
 

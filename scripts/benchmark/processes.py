@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0))
+CACHE = Path.home() / ".cache" / "paddle-bridge-benchmark"
 BRIDGE = {"FLAGS_use_bridge": "1"}
 # These limit the bridge, oneDNN (also in OpenVINO), MKL and PyTorch, but not ONNX Runtime.
 AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
+    # Inductor would otherwise reuse loops that it wrote for 16 lanes, and run them with 8.
+    "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor-avx2"),
 }
 Figures = dict[str, float]
 
@@ -28,9 +31,11 @@ def last_figures(printed: str) -> Figures:
 
 
 def figures_of(script: str | Path, *arguments: object, **variables: str) -> Figures:
-    """Runs the script and returns the figures that it prints. Raises CalledProcessError."""
+    """Runs the script and returns the figures that it prints."""
     command, env = [sys.executable, script, *map(str, arguments)], environment(**variables)
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{script} {arguments} ended with {done.returncode}:\n{done.stderr}")
     return last_figures(done.stdout)
 
 

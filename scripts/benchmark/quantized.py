@@ -12,8 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from measure import CACHE
-from processes import BRIDGE, THREADS, figures_of, show
+from processes import BRIDGE, CACHE, THREADS, figures_of, show
 from turns import figures_in_turns, typical_ms
 
 MODELS, FORMATS = ("resnet18", "ocr-rec"), ("fake", "onnx")
