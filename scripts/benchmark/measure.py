@@ -165,6 +165,7 @@ def openvino(work: Workload) -> Step:
 def onnxruntime(work: Workload) -> Step:
     import onnxruntime as ort
 
+    ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = ort.InferenceSession(CACHE / work.model / "model.onnx", options)

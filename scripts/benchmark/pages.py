@@ -27,6 +27,12 @@ SIDES = {
     "train": Sides("bridge eager", "paddle eager", ("torch", "torch.compile")),
     "infer": Sides("bridge predictor", "paddle predictor+onednn", ("openvino", "onnxruntime")),
 }
+SIDES |= {
+    "libraries with AVX2": SIDES["libraries"],
+    "train with AVX2": SIDES["train"],
+    # ONNX Runtime has no setting that keeps it from AVX-512.
+    "infer with AVX2": SIDES["infer"]._replace(peers=("openvino",)),
+}
 PANELS = {
     "libraries": "Unedited library models: PyTorch is 1",
     "infer": "Serving: the faster of OpenVINO and ONNX Runtime is 1",

@@ -9,9 +9,10 @@ from pathlib import Path
 THREADS = len(os.sched_getaffinity(0))
 CACHE = Path.home() / ".cache" / "paddle-bridge-benchmark"
 BRIDGE = {"FLAGS_use_bridge": "1"}
-# These limit the bridge, oneDNN (also in OpenVINO), MKL and PyTorch, but not ONNX Runtime.
+# These limit the bridge, oneDNN, OpenVINO, MKL and PyTorch, but not ONNX Runtime.
 AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",  # OpenVINO can crash if only its oneDNN is limited.
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
     # Inductor would otherwise reuse loops that it wrote for 16 lanes, and run them with 8.

@@ -71,11 +71,9 @@ def measurements(has: dict[str, bool]) -> Iterator[tuple[str, str, Callable[[], 
         measure = partial(library_models.compare, name, ("bridge", "torch"))
         yield "libraries with AVX2", name, with_avx2(measure)
     for name in WORKLOADS:
-        table, _, row = name.partition("-")
-        measure = partial(
-            compare.compare, name, [pages.SIDES[table].ours, *pages.SIDES[table].peers]
-        )
-        yield f"{table} with AVX2", row, with_avx2(measure)
+        kind, _, row = name.partition("-")
+        ours, _, peers = pages.SIDES[table := f"{kind} with AVX2"]
+        yield table, row, with_avx2(partial(compare.compare, name, [ours, *peers]))
 
 
 def main() -> None:
@@ -86,7 +84,9 @@ def main() -> None:
     for table, row, measure in measurements(about["instructions"]):
         if row not in tables.setdefault(table, {}):
             print(f"{table}: {row}", flush=True)
-            tables[table][row] = measure()
+            tables[table][row] = figures = measure()
+            if failed := [runner for runner, found in figures.items() if found is None]:
+                sys.exit(f"{', '.join(failed)} failed. Mend that, and go on with --resume.")
             SAVED.write_text(json.dumps(tables, indent=1))
     pages.write(about, tables)
 
