@@ -11,7 +11,7 @@ import pytest
 
 from paddle_bridge.codegen.cuda.function import NAME_PREFIX
 
-CHECK = Path(__file__).parents[3] / "scripts" / "gpu_check" / "check.py"
+CHECK = Path(__file__).parents[2] / "scripts" / "gpu_check" / "check.py"
 
 # This stands in for rows.py. A row's label says what it does.
 ROWS = f"""
