@@ -14,7 +14,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from processes import BRIDGE, Figures, memory_mb, show
-from turns import figures_in_turns, typical_ms
+from turns import failed_jobs, figures_in_turns, typical_ms
 
 ROOT = Path(__file__).parents[2]
 LIBRARIES = ROOT / "build" / "libraries"
@@ -66,7 +66,7 @@ def compare(name: str, runners: Collection[str] = RUNNERS) -> dict[str, Figures]
 
     jobs = {runner: job(runner) for runner in runners if runner != "torch" or name in TWINS}
     runs = figures_in_turns(__file__, jobs)
-    if failed := [runner for runner, run in runs.items() if not run]:
+    if failed := failed_jobs(runs):
         raise SystemExit(f"{name} failed. To see why, add: --worker {failed[0]}")
     results = {runner: run.pop("results") for runner, run in runs.items()}
     if "paddle" in results:

@@ -26,7 +26,8 @@ import pages
 import serving
 from library_models import GENERATION, LIBRARIES, ROOT, TRAINING, TWINS
 from llvmlite.binding import get_host_cpu_name
-from processes import AVX2, THREADS
+from processes import AVX2, THREADS, Figures
+from turns import failed_jobs
 from workloads import WORKLOADS
 
 SAVED = ROOT / "build" / "benchmark.json"
@@ -54,6 +55,14 @@ def machine() -> dict[str, Any]:
     }
 
 
+def compare_or_exit(workload: str, runners: list[str]) -> dict[str, Figures]:
+    """Exits if a runner fails, so that the row is not saved and `--resume` measures it again."""
+    runs = compare.compare(workload, runners)
+    if failed := failed_jobs(runs):
+        sys.exit(f"{', '.join(failed)} failed. Mend that, and go on with --resume.")
+    return runs
+
+
 def measurements(has: dict[str, bool]) -> Iterator[tuple[str, str, Callable[[], Any]]]:
     """Yields the table and the row of each measurement, and the function that takes it."""
     for name in TRAINING + GENERATION:
@@ -61,7 +70,7 @@ def measurements(has: dict[str, bool]) -> Iterator[tuple[str, str, Callable[[], 
     for name in WORKLOADS:
         table, _, row = name.partition("-")
         narrow = ["bridge bf16"] * (name in IN_BFLOAT16 and has["avx512_bf16"])
-        yield table, row, partial(compare.compare, name, [*RUNNERS, *narrow])
+        yield table, row, partial(compare_or_exit, name, [*RUNNERS, *narrow])
     for module in (compile_time, serving, dygraph):
         yield "others", module.__name__, module.results
     if not has["avx512f"]:
@@ -72,8 +81,9 @@ def measurements(has: dict[str, bool]) -> Iterator[tuple[str, str, Callable[[], 
         yield "libraries with AVX2", name, with_avx2(measure)
     for name in WORKLOADS:
         kind, _, row = name.partition("-")
-        ours, _, peers = pages.SIDES[table := f"{kind} with AVX2"]
-        yield table, row, with_avx2(partial(compare.compare, name, [ours, *peers]))
+        table = f"{kind} with AVX2"
+        ours, _, peers = pages.SIDES[table]
+        yield table, row, with_avx2(partial(compare_or_exit, name, [ours, *peers]))
 
 
 def main() -> None:
@@ -84,9 +94,7 @@ def main() -> None:
     for table, row, measure in measurements(about["instructions"]):
         if row not in tables.setdefault(table, {}):
             print(f"{table}: {row}", flush=True)
-            tables[table][row] = figures = measure()
-            if failed := [runner for runner, found in figures.items() if found is None]:
-                sys.exit(f"{', '.join(failed)} failed. Mend that, and go on with --resume.")
+            tables[table][row] = measure()
             SAVED.write_text(json.dumps(tables, indent=1))
     pages.write(about, tables)
 

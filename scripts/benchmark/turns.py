@@ -44,6 +44,10 @@ def figures_in_turns(script: str | Path, jobs: dict[str, Job]) -> dict[str, Figu
         return found
 
 
+def failed_jobs(runs: dict[str, Figures | None]) -> list[str]:
+    return [name for name, figures in runs.items() if not figures]
+
+
 def _stops(process: subprocess.Popen) -> bool:
     """Waits until the process stops or exits, and says which."""
     event = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
